@@ -1,0 +1,130 @@
+"""A run -> the paper's table: diversity and accuracy of captions, and paintings from one caption and from five.
+
+python evaluate.py --run runs/flickr8k --split test
+"""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tqdm import tqdm
+
+import metrics
+from config import CAPTIONS
+from console import InputError, Parser, command, number
+from data import SPLITS, Photo, load_dataset
+from decode import Dice, paint_cells, render, write_captions
+from features import cached, extract
+from files import open_photo, to_pixels
+from run_folder import SHIPPED, Run, load_run
+from scenes import make_scene
+from text import MASK, pad
+
+BATCH = 32
+LABELS = metrics.LABELS | {
+    "true_captions": "captions that are true (percent)",
+    "fid_1": "Frechet distance, from one caption",
+    "fid_5": "Frechet distance, from five",
+    "nearer_1": "nearer its photo than another, from one (percent)",
+    "nearer_5": "nearer its photo than another, from five (percent)",
+    "objects_1": "objects painted right, from one (percent)",
+    "objects_5": "objects painted right, from five (percent)",
+}
+
+
+def caption_all(run: Run, files: list[Path], seed: int = 0) -> list[list[str]]:
+    """Five captions for each cached photo."""
+    captions = []
+    for start in tqdm(range(0, len(files), BATCH), "captions", delay=2, leave=False):
+        features = cached(files[start : start + BATCH], "features").to(run.device)
+        masks = torch.full((len(features), CAPTIONS, run.config.length), MASK, device=run.device)
+        text = write_captions(run, run.config, features, masks[:, :0], masks, seed)[:, :, -1]
+        captions += [[run.vocabulary.decode(ids) for ids in photo] for photo in text.tolist()]
+    return captions
+
+
+def paint_all(run: Run, photos: list[Photo], count: int, seed: int = 0) -> Tensor:
+    """A painting from each photo's first `count` human captions: (photos, 3, S, S), from 0 to 255."""
+    pictures = []
+    for start in tqdm(range(0, len(photos), BATCH), "paintings", delay=2, leave=False):
+        prompts = [[run.vocabulary.encode(text) for text in p.captions[:count]] for p in photos[start : start + BATCH]]
+        text = torch.stack([pad(prompt, run.config.length, rows=count) for prompt in prompts]).to(run.device)
+        dice = Dice(seed, text)
+        pictures.append((255 * render(run, paint_cells(run, run.config, text, dice)[:, -1], dice)).round().byte().cpu())
+    return torch.cat(pictures)
+
+
+def nearer(painted: Tensor, real: Tensor) -> float:
+    """How often, in percent, a painting's features are nearer its own photo's than another photo's. Chance is 50."""
+    similarity = F.normalize(painted) @ F.normalize(real).T
+    return 100 * int((similarity < similarity.diag()[:, None]).sum()) / (len(real) * (len(real) - 1))
+
+
+def evaluate(run: Run, photos: list[Photo], network: str | None = None, seed: int = 0) -> dict[str, float | str]:
+    config = run.config
+    scenes = [] if config.data else [make_scene(int(photo.name)) for photo in photos]
+    photos, files = extract(photos, config, run.device)
+    if not photos:
+        raise InputError(f"{config.data}: no readable photo is in this split")
+    scores: dict[str, float | str] = {"images": len(photos)}
+    if config.task != "t2i":
+        captions = caption_all(run, files, seed)
+        scores |= metrics.score_captions(captions, [photo.captions for photo in photos])
+        if scenes:
+            truths = (scene.is_true(text) for scene, texts in zip(scenes, captions, strict=True) for text in texts)
+            scores["true_captions"] = 100 * fmean(truths)
+    if config.task != "i2t" and len(photos) > 1:
+        judge = metrics.Judge(network or ("random" if config.weights == "random" else "resnet50"), run.device)
+        real = judge.features(torch.stack([to_pixels(open_photo(photo.path), config.picture_size) for photo in photos]))
+        for count in (1, CAPTIONS):
+            pictures = paint_all(run, photos, count, seed)
+            painted = judge.features(pictures)
+            scores[f"fid_{count}"] = metrics.frechet_distance(real, painted)
+            scores[f"nearer_{count}"] = nearer(painted, real)
+            if scenes:
+                shown = (scene.objects_shown(picture / 255) for scene, picture in zip(scenes, pictures, strict=True))
+                scores[f"objects_{count}"] = 100 * fmean(shown)
+        scores["network"] = judge.name
+    return {key: scores[key] for key in LABELS if key in scores}
+
+
+@command()
+def main() -> None:
+    parser = Parser(__doc__)
+    add = parser.add_argument
+    add("--run", type=Path, default=SHIPPED, help="a run's folder (default: the shipped model)")
+    add("--data", help="a caption file or a dataset's folder (default: the run's)")
+    add("--images", help="the photos' folder (default: the run's, or beside --data)")
+    add("--split", choices=(*SPLITS, "all"), default="test", help="which photos (default: test)")
+    add("--limit", type=number(int), help="take this many photos of each split; 0 takes all (default: the run's)")
+    metrics.add_network_flag(parser)
+    add("--seed", type=number(int), default=0, help="seed of the sampling (default: 0)")
+    add("--device", help="cpu, cuda or mps (default: the best one here)")
+    add("--json", action="store_true", help="print one JSON object (default: a table)")
+    args = parser.parse_args()
+    run = load_run(args.run, args.device)
+    if run.config.task != "i2t":
+        run.require("t2i")
+    if args.data:
+        run.config = replace(run.config, data=args.data, images="", limit=0)
+    elif run.config.data and not os.path.exists(run.config.data):
+        raise InputError(f"{run.config.data}: the run's dataset is not here; name it with --data")
+    limit = run.config.limit if args.limit is None else args.limit
+    run.config = replace(run.config, images=args.images or run.config.images, limit=limit)
+    photos = [
+        photo
+        for split, members in load_dataset(run.config).items()
+        if args.split in (split, "all")
+        for photo in members
+    ]
+    if run.config.task != "i2t":
+        metrics.warn_if_few(len(photos))
+    metrics.print_scores(evaluate(run, photos, args.network, args.seed), args.json, LABELS)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""Files in and out: photos as people store them, downloads, and writes that cannot be left half done."""
+
+import io
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from safetensors.torch import save
+from torch import Tensor
+
+from console import InputError
+
+MAX_PIXELS = 120_000_000
+APPLE_FORMATS = (".heic", ".heif")
+
+
+def find_photos(path: Path) -> list[Path]:
+    """The photos in and under a folder, by name. Anything but a folder is taken to be a photo."""
+    if not path.is_dir():
+        return [path]
+    readable = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+    suffixes = readable - {".h5", ".hdf", ".mpg", ".mpeg", ".ps", ".eps"} | {".mpo", *APPLE_FORMATS}
+    found = [
+        file
+        for file in sorted(path.rglob("*"))
+        if file.suffix.lower() in suffixes
+        and not file.is_dir()
+        and not any(part.startswith(".") for part in file.relative_to(path).parts)
+    ]
+    if not found:
+        raise InputError(f"{path}: no photos in this folder")
+    return found
+
+
+def open_photo(path: Path) -> Image.Image:
+    """Read a photo as upright RGB."""
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            return to_rgb(image)
+    except Image.DecompressionBombError:
+        cause = f"larger than the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
+    except Image.UnidentifiedImageError:
+        cause = "HEIC cannot be read; convert it to JPEG" if path.suffix.lower() in APPLE_FORMATS else "not a picture"
+    except (OSError, ValueError, SyntaxError) as error:
+        cause = getattr(error, "strerror", None) or f"broken picture ({error})"
+    raise InputError(f"{path}: {cause}")
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def to_pixels(image: Image.Image, size: int) -> Tensor:
+    """Squeeze an RGB picture to a square, so that nothing is cropped away: (3, size, size), 0 to 255."""
+    return torch.from_numpy(np.array(image.resize((size, size), Image.Resampling.BICUBIC))).permute(2, 0, 1)
+
+
+def to_image(pixels: Tensor) -> Image.Image:
+    """(3, H, W), 0 to 1 -> a picture."""
+    return Image.fromarray((pixels.clamp(0, 1) * 255).round().byte().permute(1, 2, 0).cpu().numpy())
+
+
+@contextmanager
+def downloading(what: str, instead: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each network library has failures of its own
+        raise InputError(f"could not download {what} ({type(error).__name__}); {instead}") from error
+
+
+def hub_file(repository: str, name: str) -> str:
+    """A file of a model on the Hugging Face hub, downloaded once."""
+    from huggingface_hub import hf_hub_download  # slow to import, and painting never needs it
+
+    instead = "`train.py --random-weights` makes a run that needs no download"
+    with downloading(f"{name} of {repository} from huggingface.co", instead):
+        return hf_hub_download(repository, name)
+
+
+def write(path: Path, content: bytes) -> None:
+    """Replace a file in one move, so that a kill or a full disk leaves the old one whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with open(partial, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"{path}: could not be written ({error.strerror})") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    write(path, save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, metadata))
+
+
+def write_image(path: Path, image: Image.Image) -> None:
+    image.save(buffer := io.BytesIO(), Image.registered_extensions()[path.suffix.lower()])
+    write(path, buffer.getvalue())
