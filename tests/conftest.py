@@ -1,0 +1,81 @@
+import json
+import os
+import sys
+from collections import namedtuple
+from contextlib import chdir
+from importlib import import_module
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import scenes
+
+ROOT = Path(__file__).parent.parent
+TINY = (
+    "--random-weights --backbone resnet18 --photo-size 64 --picture-size 32 --clusters 16 --layers 1 --width 16 "
+    "--heads 2 --gan-width 4 --batch-size 4 --gan-batch-size 2 --limit 8 --steps 6 --device cpu"
+).split()
+Result = namedtuple("Result", "out err error")
+
+
+def call(script, *args):
+    with patch.object(sys, "argv", [f"{script}.py", *map(str, args)]):
+        import_module(script).main()
+
+
+@pytest.fixture(autouse=True)
+def fresh_folder_and_seed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a script's command line. It must succeed, or with `fails`, end in one line that holds that text."""
+
+    def run(script, *args, fails=None):
+        capsys.readouterr()
+        if fails is None:
+            call(script, *args)
+            return Result(*capsys.readouterr(), None)
+        with pytest.raises(SystemExit) as stop:
+            call(script, *args)
+        assert fails in stop.value.code and "\n" not in stop.value.code
+        return Result(*capsys.readouterr(), stop.value.code)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tmp_path_factory):
+    """A run of both directions on eight scenes. Tests must not change it."""
+    with chdir(tmp_path_factory.mktemp("tiny")):
+        call("train", *TINY)
+        return Path("runs/scenes").resolve()
+
+
+@pytest.fixture
+def photo():
+    scenes.draw(0).save("photo.png")
+    return Path("photo.png")
+
+
+@pytest.fixture
+def own_photos():
+    """Twenty photos with a caption file, as a user would have them."""
+    Path("mine").mkdir()
+    with open("mine/metadata.jsonl", "w") as file:
+        for number in range(20):
+            scenes.draw(number).save(f"mine/{number}.jpg")
+            captions = [text.replace("circle", "moon") for text in scenes.captions_of(number) * 2][: 1 + number % 7]
+            print(json.dumps({"file_name": f"{number}.jpg", "text": captions}), file=file)
+    return Path("mine")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "THOUSAND_WORDS_DATA" not in os.environ:
+        pytest.skip("THOUSAND_WORDS_DATA does not name a folder with flickr8k/, coco/ and scores/")
+    return Path(os.environ["THOUSAND_WORDS_DATA"])

@@ -1,0 +1,90 @@
+import errno
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from console import InputError
+from files import find_photos, hub_file, open_photo, write
+
+GREY = Image.fromarray(np.arange(240, dtype=np.uint8).reshape(12, 20))
+
+
+def save_rotated(path):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # "turn me clockwise"
+    GREY.transpose(Image.Transpose.ROTATE_90).save(path, exif=exif)
+
+
+def save_16_bit(path):
+    Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257).save(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("grey.png", GREY.save),
+        ("un été.PNG", GREY.convert("RGB").save),
+        ("palette.gif", GREY.convert("P").save),
+        ("alpha.png", GREY.convert("RGBA").save),
+        ("grey-alpha.png", GREY.convert("LA").save),
+        ("cmyk.tif", GREY.convert("CMYK").save),
+        ("plain.bmp", GREY.save),
+        ("deep.png", save_16_bit),
+        ("deep.tif", save_16_bit),
+        ("deep.pgm", save_16_bit),
+        ("rotated.png", save_rotated),
+    ],
+)
+def test_the_same_pixels_read_the_same_however_they_are_stored(name, save):
+    save(name)
+    assert find_photos(Path()) == [Path(name)]
+    assert np.array_equal(open_photo(Path(name)), GREY.convert("RGB"))
+
+
+def test_transparency_becomes_white():
+    Image.new("RGBA", (2, 2), (255, 0, 0, 0)).save("clear.png")
+    assert open_photo(Path("clear.png")).getpixel((0, 0)) == (255, 255, 255)
+
+
+def test_other_things_in_a_folder_are_passed_over():
+    for name in (".DS_Store", "._x.jpg", "notes.txt", "paper.pdf", ".thumbs/x.jpg", "trip/x.JPG"):
+        write(Path(name), b"")
+    assert find_photos(Path()) == [Path("trip/x.JPG")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("x.heic", b"\0\0\0\x18ftypheic", "convert it"),
+        ("x.jpg", b"<html>", "not a picture"),
+        ("x.pgm", b"P5 4 4 255 ab", "broken picture"),
+        ("x.pgm", b"P5 12000 12000 255 ", "120 megapixels"),
+        ("x.pgm", b"P5 90000 90000 255 ", "120 megapixels"),
+    ],
+)
+def test_a_bad_photo_is_named_with_its_cause(name, content, cause):
+    Path(name).write_bytes(content)
+    with pytest.raises(InputError, match=f"{name}.*{cause}"):
+        open_photo(Path(name))
+
+
+def test_a_full_disk_leaves_the_old_file_whole(monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    write(Path("weights"), b"old")
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(InputError, match="weights.*No space"):
+        write(Path("weights"), b"new")
+    assert [file.read_bytes() for file in Path().iterdir()] == [b"old"]
+
+
+def test_a_failed_download_names_the_flag_that_needs_none(monkeypatch):
+    def offline(*_):
+        raise ConnectionError
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
+    with pytest.raises(InputError, match="could not download model.safetensors of timm/resnet18.*--random-weights"):
+        hub_file("timm/resnet18.a1_in1k", "model.safetensors")

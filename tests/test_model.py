@@ -1,0 +1,161 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+from config import Config
+from model import Transformer, caption_losses, paint_loss, random_mask, reduce, unlikelihood
+from text import MASK, PAD
+
+CONFIG = Config(layers=2, width=32, heads=2, length=6, seen_cells=64, feature_dropout=0.0, smoothing=0.0, spared_words=0)
+BOTH_ATTENTIONS = pytest.mark.parametrize("config", [CONFIG, replace(CONFIG, attention="full")], ids=["one-way", "full"])
+
+
+def make(config=CONFIG):
+    """A model, and for three photos their features, visual tokens and captions."""
+    model = Transformer(config, torch.randn(20, 32), torch.randn(10, 32), feature_size=8).eval()
+    return model, torch.randn(3, 1, 8) + torch.randn(3, 64, 8), torch.randint(10, (3, 64)), torch.randint(3, 20, (3, 5, 6))
+
+
+class Spy(nn.Module):
+    """Remembers what it was shown, and gives every token the same probability."""
+
+    def forward(self, image, text):
+        self.image, self.text = image, text
+        return torch.zeros(int((image == MASK).sum() + (text == MASK).sum()), 20)
+
+
+def test_masking_ratio_is_uniform_and_no_place_is_favoured():
+    hidden = random_mask(torch.zeros(32_000, 16))
+    counts = hidden.sum(1).bincount()
+    assert counts[0] == 0
+    assert counts[1:].tolist() == pytest.approx([2000] * 16, rel=0.08)
+    assert hidden.float().mean(0).tolist() == pytest.approx([8.5 / 16] * 16, abs=0.015)
+
+
+def test_a_caption_is_masked_by_a_tenth_at_least():
+    assert random_mask(torch.zeros(1000, 16), at_least=0.1).sum(1).min() == 2
+
+
+def test_unlikelihood_of_a_case_worked_by_hand():
+    logits = torch.tensor([[0.5, 0.3, 0.2]]).log()
+    used, counted = torch.tensor([[0, 0, 1, 2]]), torch.tensor([[True, True, True, False]])
+    assert unlikelihood(logits, used, counted).item() == pytest.approx(-2 * math.log(0.5) - math.log(0.7), abs=1e-4)
+
+
+def test_unlikelihood_lowers_the_probability_of_used_words():
+    logits = torch.zeros(1, 4, requires_grad=True)
+    unlikelihood(logits, torch.tensor([[1, 1, 2]]), torch.ones(1, 3, dtype=torch.bool)).backward()
+    p = (logits - logits.grad).softmax(1)[0]
+    assert p[1] < p[2] < 0.25 < p[0]
+
+
+@pytest.mark.parametrize("logit", [10.0, 17.0, 1000.0])
+def test_unlikelihood_stays_finite_as_p_goes_to_one(logit):
+    logits = torch.tensor([[logit, 0.0]], requires_grad=True)
+    loss = unlikelihood(logits, torch.tensor([[0]]), torch.tensor([[True]]))
+    loss.backward()
+    assert loss.isfinite() and logits.grad.isfinite().all()
+
+
+@pytest.mark.parametrize(("spared", "negatives"), [(0, 4), (1, 2)])
+def test_negatives_are_the_used_words_but_never_padding_the_target_or_later_words(monkeypatch, spared, negatives):
+    text = torch.tensor([[[3, 3, 7, 8, PAD, PAD], [8, 9, PAD, PAD, PAD, PAD], [10, 11, 12, PAD, PAD, PAD]]])
+    hidden = torch.zeros_like(text, dtype=torch.bool)
+    hidden[0, 1, 0] = True  # the target is 8, so the negatives are 3, 3, 7 and 9; 3 is the commonest word
+    monkeypatch.setattr("model.random_mask", lambda *_, **__: hidden)
+    losses = caption_losses(Spy(), torch.zeros(1, 64, 8), text, replace(CONFIG, spared_words=spared))
+    assert [loss.item() for loss in losses] == pytest.approx([math.log(20), -negatives * math.log(19 / 20)], abs=1e-4)
+
+
+@BOTH_ATTENTIONS
+def test_a_masked_target_is_never_shown(config):
+    """With the same masks, changing the hidden tokens changes nothing that the model sees."""
+    _, features, cells, text = make(config)
+
+    def shown(loss, image, text):
+        torch.manual_seed(1)
+        loss(spy := Spy(), image, text, config)
+        return spy
+
+    seen = shown(caption_losses, features, text).text
+    assert (seen == MASK).any()
+    assert shown(caption_losses, features, text.masked_fill(seen == MASK, 5)).text.equal(seen)
+    seen = shown(paint_loss, cells, text).image
+    assert (seen == MASK).any()
+    assert shown(paint_loss, cells.masked_fill(seen == MASK, 5), text).image.equal(seen)
+
+
+def test_later_captions_cannot_leak_into_earlier_ones():
+    model, features, _, text = make()
+    text[:, 2, :3] = MASK
+    later, earlier = text.clone(), text.clone()
+    later[:, 3:], earlier[:, 1] = 4, 4
+    torch.testing.assert_close(model(features, later), model(features, text))
+    assert not torch.allclose(model(features, earlier), model(features, text), atol=1e-3)
+
+
+def test_full_attention_trains_one_caption_and_hides_the_later_ones():
+    text = torch.randint(3, 20, (200, 5, 6))
+    caption_losses(spy := Spy(), torch.zeros(200, 64, 8), text, replace(CONFIG, attention="full"))
+    masked = (spy.text == MASK).any(2)
+    picked = masked.int().argmax(1, keepdim=True)
+    assert (masked.sum(1) == 1).all() and len(picked.unique()) == 5
+    assert (spy.text[torch.arange(5) > picked] == PAD).all()
+    assert spy.text[torch.arange(5) < picked].equal(text[torch.arange(5) < picked])
+
+
+@BOTH_ATTENTIONS
+def test_padding_changes_nothing(config):
+    model, features, cells, text = make(config)
+    text[:, 2:], cells[:, ::2] = PAD, MASK
+    torch.testing.assert_close(model(cells, text), model(cells, text[:, :2]))
+    torch.testing.assert_close(model(cells, text * 0), model(cells, text[:, :0]))
+    text[:, 1, :3] = MASK
+    torch.testing.assert_close(model(features, text), model(features, text[:, :2]))
+
+
+@BOTH_ATTENTIONS
+def test_the_cache_changes_nothing(config):
+    model, features, cells, text = make(config)
+    cache = []
+    for captions, blanks in [(1, 6), (1, 2), (2, 6), (2, 1), (3, 6)]:
+        state = text[:, :captions].clone()
+        state[:, -1, :blanks] = MASK
+        torch.testing.assert_close(model(features, state, cache), model(features, state))
+    assert bool(cache) == (config.attention == "one-way")
+    for prompt in (text, text[:, :0]):
+        cache = []
+        for blanks in (64, 20):
+            state = cells.masked_fill(torch.arange(64) < blanks, MASK)
+            torch.testing.assert_close(model(state, prompt, cache), model(state, prompt))
+
+
+def test_painting_trains_on_none_to_five_captions():
+    _, _, cells, text = make()
+    counts = set()
+    for _ in range(60):
+        paint_loss(spy := Spy(), cells, text, CONFIG)
+        counts |= set((spy.text != PAD).any(2).sum(1).tolist())
+    assert counts == {0, 1, 2, 3, 4, 5}
+
+
+@BOTH_ATTENTIONS
+def test_one_model_overfits_a_tiny_batch_in_both_directions(config):
+    model, features, cells, text = make(config)
+    text, cells = text[:, :1], cells[:, :2].repeat_interleave(32, 1)
+    optimizer = torch.optim.Adam(model.parameters(), 5e-3)
+    for _ in range(120):
+        optimizer.zero_grad()
+        (caption_losses(model, features, text, config)[0] + paint_loss(model, cells, text, config)).backward()
+        optimizer.step()
+    assert model(features, torch.full_like(text, MASK)).argmax(1).equal(text.flatten())
+    assert (model(torch.full_like(cells, MASK), text).argmax(1) == cells.flatten()).float().mean() > 0.95
+
+
+def test_reduce_keeps_the_shape_of_flat_data():
+    points = torch.randn(30, 3) @ torch.randn(3, 50)
+    ratios = torch.pdist(reduce(points, 8)) / torch.pdist(points)
+    assert ratios.tolist() == pytest.approx([ratios[0].item()] * len(ratios), rel=1e-3)
