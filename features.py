@@ -131,8 +131,8 @@ def extract(photos: list[Photo], config: Config, device: torch.device) -> tuple[
 
 def cached(files: list[Path], what: str) -> Tensor:
     """Read "features" (B, 64, F) or "pixels" (B, 3, S, S), from 0 to 1, through a memory map."""
-    batch = torch.stack([safe_open(file, "pt").get_tensor(what) for file in files])
-    return batch / 255 if what == "pixels" else batch.float()
+    batch = torch.stack([safe_open(file, "pt").get_tensor(what).float() for file in files])
+    return batch / 255 if what == "pixels" else batch
 
 
 def nearest(points: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:

@@ -143,9 +143,10 @@ def descend(optimizer: torch.optim.Optimizer, losses: dict[str, Tensor], stage: 
 
 
 def mixed_precision(device: torch.device) -> torch.autocast:
-    """bfloat16 on the GPUs that have it. It has float32's range, so no loss scaling is needed."""
-    enabled = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.autocast("cuda", torch.bfloat16) if enabled else torch.autocast("cpu", enabled=False)
+    """bfloat16 where the hardware has it. It has float32's range, so no loss scaling is needed."""
+    if device.type == "cuda":
+        return torch.autocast("cuda", torch.bfloat16, torch.cuda.is_bf16_supported(including_emulation=False))
+    return torch.autocast("cpu", torch.bfloat16, device.type == "cpu" and torch.cpu._is_avx512_bf16_supported())
 
 
 def parallel(module: nn.Module, compile: bool, find_unused_parameters: bool = False) -> nn.Module:

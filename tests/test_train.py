@@ -1,0 +1,127 @@
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ROOT, TINY
+from PIL import Image
+from safetensors.torch import load_file
+
+import features
+import stage
+import train
+from run_folder import load_run
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """Scoring a run takes longer than training a tiny one."""
+    monkeypatch.setattr(train, "report", lambda *_: None)
+
+
+def weights(run):
+    return [load_file(Path(run, f"{name}.safetensors")) for name in ("codebook", "transformer", "generator")]
+
+
+def python(*args):
+    return subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, timeout=600)
+
+
+@pytest.mark.parametrize(("task", "commands"), [("both", 2), ("i2t", 1), ("t2i", 1)])
+def test_training_ends_with_scores_a_figure_and_commands_that_work(cli, own_photos, task, commands):
+    out = cli("train", *TINY, "--task", task, "--data", own_photos).out
+    assert ("CIDEr-D" in out, "Frechet" in out) == (task != "t2i", task != "i2t")
+    assert Image.open("runs/mine/figure.png").width > 1000
+    suggested = [shlex.split(line)[2:] for line in out.splitlines() if "python sample.py" in line]
+    assert len(suggested) == commands
+    assert all(cli("sample", *args).out for args in suggested)
+
+
+def test_a_run_is_never_overwritten(cli, no_report, photo):
+    for _ in range(2):
+        cli("train", *TINY, "--task", "i2t", "--steps", 1)
+    assert sorted(os.listdir("runs")) == ["scenes", "scenes-2"]
+    cli("train", *TINY, "--out", "runs/scenes", fails="never overwritten")
+    cli("train", *TINY, "--out", photo, fails="this is a file")
+    cli("train", "--resume", "--width", 32, fails="--width 16, which cannot change")
+
+
+@pytest.mark.parametrize(
+    ("owner", "function", "call"),
+    [(features, "write_tensors", 3), (features, "nearest", 2), (train, "task_losses", 4), (train, "descend", 6)],
+    ids=["features", "k-means", "transformer", "gan"],
+)
+def test_resumed_run_equals_uninterrupted_run(cli, no_report, tiny_run, monkeypatch, owner, function, call):
+    original, calls = getattr(owner, function), []
+
+    def interrupt(*args):
+        calls.append(function)
+        if len(calls) == call:
+            raise KeyboardInterrupt
+        return original(*args)
+
+    monkeypatch.setattr(stage, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(owner, function, interrupt)
+    with pytest.raises(SystemExit, match="130"):
+        cli("train", *TINY)
+    cli("train", "--resume", "--device", "cpu")
+    torch.testing.assert_close(weights("runs/scenes"), weights(tiny_run), rtol=0, atol=0)
+
+
+def test_a_kill_in_the_middle_of_a_save_loses_only_that_save(cli, no_report, tiny_run):
+    Path("killed.py").write_text(
+        f"import os, sys; sys.path.insert(0, {str(ROOT)!r}); import stage, train\n"
+        "stage.SAVE_SECONDS = 0\n"
+        "os.fsync = lambda _: os.path.exists('runs/scenes/generator.log.jsonl') and os.kill(os.getpid(), 9)\n"
+        "train.main()"
+    )
+    assert python("killed.py", *TINY).returncode != 0
+    assert "generator: 1 of 6 steps were already done" in cli("train", "--resume", "--device", "cpu").err
+    torch.testing.assert_close(weights("runs/scenes"), weights(tiny_run), rtol=0, atol=0)
+
+
+def test_a_nan_stops_the_run_and_keeps_the_last_good_weights(cli, monkeypatch):
+    monkeypatch.setattr(stage, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(train, "paint_loss", lambda *_: torch.tensor(torch.nan, requires_grad=True))
+    cli("train", *TINY, "--paint-every", 3, fails="paint loss became NaN or infinite at transformer step 2")
+    assert len(Path("runs/scenes/transformer.log.jsonl").read_text().splitlines()) == 2
+    assert all(weight.isfinite().all() for weight in load_run("runs/scenes").transformer.parameters())
+
+
+def test_fine_tuning_adds_new_words_and_starts_from_the_old_weights(cli, no_report, tiny_run, own_photos):
+    rates = ["--learning-rate", 0, "--generator-rate", 0]
+    cli("train", "--init", tiny_run, "--data", own_photos, "--steps", 2, "--device", "cpu", *rates)
+    old, new = load_run(tiny_run, "cpu"), load_run("runs/mine", "cpu")
+    assert new.vocabulary.tokens == [*old.vocabulary.tokens, "moon"]
+    assert new.transformer.words[:-1].equal(old.transformer.words)
+    assert new.transformer.blocks[0].up.weight.equal(old.transformer.blocks[0].up.weight)
+    assert new.generator.blocks[0].to_rgb.weight.equal(old.generator.blocks[0].to_rgb.weight)
+    cli("train", "--init", tiny_run, "--data", own_photos, "--layers", 2, fails="--layers 1, which cannot change")
+
+
+def test_twenty_photos_are_enough_for_more_clusters_than_they_have_cells(cli, no_report, own_photos):
+    cli("train", *TINY, "--data", own_photos, "--limit", 0, "--clusters", 10_000, "--steps", 3)
+    assert 16 < len(load_run("runs/mine").codebook.centroids) < 20 * 64
+
+
+def test_the_paper_preset_trains_and_samples_at_a_small_size(cli, no_report, photo):
+    cli("train", "--preset", "paper", *TINY, "--accumulate", 2)
+    assert json.loads(Path("runs/scenes/config.json").read_text())["settings"]["attention"] == "full"
+    assert len(cli("sample", "--run", "runs/scenes", "--image", photo, "--out", "x.png").out.splitlines()) == 5
+
+
+def test_two_processes_see_different_photos_end_with_equal_weights_and_one_writes():
+    shutil.copy(ROOT / "tests" / "spy_on_rank.py", ".")
+    loopback = ["--nproc-per-node", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    result = python("-m", "torch.distributed.run", *loopback, "--local-addr", "127.0.0.1", "spy_on_rank.py", ROOT, *TINY)
+    assert result.returncode == 0, result.stderr
+    first, second = (torch.load(f"rank{rank}.pt") for rank in range(2))
+    assert sorted(first["photos"][0] + second["photos"][0]) == list(range(8))
+    torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
+    assert first["writes"] and not second["writes"]
+    assert os.listdir("runs") == ["scenes"]
