@@ -35,13 +35,13 @@ def command() -> Iterator[None]:
     except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
-        note("interrupted")
         sys.exit(130)
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, description: str | None) -> None:
         super().__init__(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+        self.add_argument("--device", help="cpu, cuda or mps (default: the best one here)")
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see --help)")

@@ -3,7 +3,8 @@
 python evaluate.py --run runs/flickr8k --split test
 """
 
-import os
+import shlex
+import sys
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -13,27 +14,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
+import figures
 import metrics
 from config import CAPTIONS
 from console import InputError, Parser, command, number
 from data import SPLITS, Photo, load_dataset
 from decode import Dice, paint_cells, render, write_captions
 from features import cached, extract
-from files import open_photo, to_pixels
+from files import open_photo, to_pixels, write_image
 from run_folder import SHIPPED, Run, load_run
+from sample import caption, paint
 from scenes import make_scene
-from text import MASK, pad
+from text import MASK, pad, split_words
 
 BATCH = 32
-LABELS = metrics.LABELS | {
-    "true_captions": "captions that are true (percent)",
-    "fid_1": "Frechet distance, from one caption",
-    "fid_5": "Frechet distance, from five",
-    "nearer_1": "nearer its photo than another, from one (percent)",
-    "nearer_5": "nearer its photo than another, from five (percent)",
-    "objects_1": "objects painted right, from one (percent)",
-    "objects_5": "objects painted right, from five (percent)",
-}
 
 
 def caption_all(run: Run, files: list[Path], seed: int = 0) -> list[list[str]]:
@@ -89,41 +83,49 @@ def evaluate(run: Run, photos: list[Photo], network: str | None = None, seed: in
                 shown = (scene.objects_shown(picture / 255) for scene, picture in zip(scenes, pictures, strict=True))
                 scores[f"objects_{count}"] = 100 * fmean(shown)
         scores["network"] = judge.name
-    return {key: scores[key] for key in LABELS if key in scores}
+    return {key: scores[key] for key in metrics.LABELS if key in scores}
+
+
+def report(run: Run, photos: list[Photo]) -> None:
+    """How training ends: what was learned, on held-out photos, and what to try next."""
+    task, photos = run.config.task, extract(photos[:100], run.config, run.device)[0]
+    image, prompts = open_photo(photos[0].path), [" ".join(split_words(text)) for text in photos[0].captions]
+    captions = prompts[:CAPTIONS] if task == "t2i" else caption(run, image)
+    figure = figures.paper_figure(image, captions, None if task == "i2t" else paint(run, captions))
+    write_image(run.folder / "figure.png", figures.row([figure, *map(figures.curves, run.folder.glob("*.log.jsonl"))]))
+    print(f"Saved {run.folder}. Its scores on {len(photos)} held-out photos:")
+    metrics.print_scores(evaluate(run, photos), as_json=False)
+    print(f"\n{'The' if task == 't2i' else 'Its'} captions for {photos[0].path}:", *captions, sep="\n  ")
+    print(f"\nLook at {run.folder / 'figure.png'}, then try:")
+    sample = "thousand-words-sample" if "thousand-words" in Path(sys.argv[0]).name else "python sample.py"
+    flags = {"i2t": ["--image", str(photos[0].path)], "t2i": ["--text", *prompts[:3], "--out", "painting.png"]}
+    for direction in flags if task == "both" else [task]:
+        print(" ", sample, shlex.join(["--run", str(run.folder), *flags[direction]]))
 
 
 @command()
 def main() -> None:
-    parser = Parser(__doc__)
-    add = parser.add_argument
+    add = (parser := Parser(__doc__)).add_argument
     add("--run", type=Path, default=SHIPPED, help="a run's folder (default: the shipped model)")
     add("--data", help="a caption file or a dataset's folder (default: the run's)")
     add("--images", help="the photos' folder (default: the run's, or beside --data)")
-    add("--split", choices=(*SPLITS, "all"), default="test", help="which photos (default: test)")
+    add("--split", choices=SPLITS, default="test", help="which photos (default: test)")
     add("--limit", type=number(int), help="take this many photos of each split; 0 takes all (default: the run's)")
-    metrics.add_network_flag(parser)
+    add("--network", help=metrics.NETWORK_HELP)
     add("--seed", type=number(int), default=0, help="seed of the sampling (default: 0)")
-    add("--device", help="cpu, cuda or mps (default: the best one here)")
     add("--json", action="store_true", help="print one JSON object (default: a table)")
     args = parser.parse_args()
     run = load_run(args.run, args.device)
-    if run.config.task != "i2t":
-        run.require("t2i")
-    if args.data:
-        run.config = replace(run.config, data=args.data, images="", limit=0)
-    elif run.config.data and not os.path.exists(run.config.data):
-        raise InputError(f"{run.config.data}: the run's dataset is not here; name it with --data")
-    limit = run.config.limit if args.limit is None else args.limit
-    run.config = replace(run.config, images=args.images or run.config.images, limit=limit)
-    photos = [
-        photo
-        for split, members in load_dataset(run.config).items()
-        if args.split in (split, "all")
-        for photo in members
-    ]
-    if run.config.task != "i2t":
+    run.require("i2t" if run.config.task == "i2t" else "t2i")
+    config = replace(run.config, data=args.data, images="", limit=0) if args.data else run.config
+    if config.data and not Path(config.data).exists():
+        raise InputError(f"{config.data}: the dataset is not here; name it with --data")
+    limit = config.limit if args.limit is None else args.limit
+    run.config = replace(config, images=args.images or config.images, limit=limit)
+    photos = load_dataset(run.config)[args.split]
+    if config.task != "i2t":
         metrics.warn_if_few(len(photos))
-    metrics.print_scores(evaluate(run, photos, args.network, args.seed), args.json, LABELS)
+    metrics.print_scores(evaluate(run, photos, args.network, args.seed), args.json)
 
 
 if __name__ == "__main__":

@@ -95,12 +95,6 @@ def grid_backbone(config: Config, device: torch.device) -> Backbone:
     return Backbone(config.backbone, config.weights, {64: 2, 128: 3, 256: 4}[config.photo_size]).to(device)
 
 
-def cache_file(photo: Path, config: Config, weights: str) -> Path:
-    """Named after the photo's bytes and all that shapes its features, so it never serves anything else."""
-    folder = f"{config.backbone}-{weights}-{config.photo_size}-{config.picture_size}"
-    return Path("cache", folder, digest(photo) + ".safetensors")
-
-
 def digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()[:24]
 
@@ -108,7 +102,9 @@ def digest(path: Path) -> str:
 def extract(photos: list[Photo], config: Config, device: torch.device) -> tuple[list[Photo], list[Path]]:
     """Cache each photo's features and small picture. Returns the readable photos and their cache files."""
     weights = digest(Path(config.weights)) if Path(config.weights).is_absolute() else config.weights
-    files = [cache_file(photo.path, config, weights) for photo in photos]
+    # A file is named after the photo's bytes and all that shapes its features, so it never serves anything else.
+    folder = Path("cache", f"{config.backbone}-{weights}-{config.photo_size}-{config.picture_size}")
+    files = [folder / f"{digest(photo.path)}.safetensors" for photo in photos]
     if todo := [(photo, file) for photo, file in zip(photos, files, strict=True) if not file.exists()]:
         backbone = grid_backbone(config, device)
         for start in tqdm(range(0, len(todo), 16), "features", disable=RANK > 0):
@@ -219,7 +215,6 @@ class Codebook:
 def main() -> None:
     parser = Parser(__doc__)
     add_settings(parser, ("data", "images", "limit", "backbone", "weights", "photo_size", "picture_size"))
-    parser.add_argument("--device", help="cpu, cuda or mps (default: the best one here)")
     args = parser.parse_args()
     config, device = replace(chosen_preset(args), **given_settings(args)), choose_device(args.device)
     for split, photos in load_dataset(config).items():

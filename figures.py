@@ -4,6 +4,7 @@ import json
 import textwrap
 from pathlib import Path
 
+import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
 
@@ -40,26 +41,17 @@ def text_box(lines: list[str], width: int = 420) -> Image.Image:
 
 def paper_figure(photo: Image.Image, captions: list[str], painting: Image.Image | None) -> Image.Image:
     """The paper's first figure: a photo -> its captions -> what they paint."""
-
-    def framed(image: Image.Image) -> Image.Image:
-        return ImageOps.expand(ImageOps.contain(image, (SIDE, SIDE)), 1, "grey")
-
     arrow = Image.new("RGB", (24, 17), "white")
     ImageDraw.Draw(arrow).polygon([(0, 6), (13, 6), (13, 0), (23, 8), (13, 16), (13, 10), (0, 10)], "grey")
-    panels = [framed(photo), arrow, text_box([f"{index}.  {text}" for index, text in enumerate(captions, 1)])]
-    return row(panels + ([arrow, framed(painting)] if painting else []))
+    pictures = [ImageOps.expand(ImageOps.contain(x, (SIDE, SIDE)), 1, "grey") for x in (photo, painting) if x]
+    panels = [pictures[0], arrow, text_box([f"{index}.  {text}" for index, text in enumerate(captions, 1)])]
+    return row(panels + ([arrow, pictures[1]] if painting else []))
 
 
 def filling_in(patches: Tensor, steps: Tensor, picture: Tensor) -> Image.Image:
     """The grid after each step, (steps, 64), with masked cells in grey, and then the generator's picture."""
     size = SIDE // 2
-    hidden = (
-        (steps == MASK)
-        .view(-1, 1, GRID, GRID)
-        .cpu()
-        .repeat_interleave(size // GRID, 2)
-        .repeat_interleave(size // GRID, 3)
-    )
+    hidden = F.interpolate((steps.cpu() == MASK).view(-1, 1, GRID, GRID).float(), size).bool()
     grids = mosaic(patches, steps.cpu(), size).masked_fill(hidden, 0.5)
     return row([*map(to_image, grids), to_image(picture).resize((size, size))], gap=4)
 
@@ -72,8 +64,8 @@ def plot(title: str, lines: dict[str, list[tuple[float, float]]], size: tuple[in
     xs, ys = zip(*(point for line in lines.values() for point in line), strict=True)
     pen.text((left, 4), title, "black", SMALL)
     pen.rectangle((left, top, right, bottom), outline="grey")
-    for x, y, anchor, value in [(left, bottom + 4, "lt", min(xs)), (right, bottom + 4, "rt", max(xs))]:
-        pen.text((x, y), f"{value:.0f}", "black", SMALL, anchor)
+    for x, anchor, value in [(left, "lt", min(xs)), (right, "rt", max(xs))]:
+        pen.text((x, bottom + 4), f"{value:.0f}", "black", SMALL, anchor)
     for y, anchor, value in [(bottom, "rb", min(ys)), (top, "rt", max(ys))]:
         pen.text((left - 4, y), f"{value:.1f}", "black", SMALL, anchor)
     across, up = (right - left) / (max(xs) - min(xs) or 1), (bottom - top) / (max(ys) - min(ys) or 1)

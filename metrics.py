@@ -17,18 +17,15 @@ import torchvision
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from console import InputError, Parser, choose_device, command, note, number
+from console import InputError, Parser, choose_device, command, note
 from data import Photo, read_captions
 from features import Backbone, read_weights
 from files import downloading, find_photos, open_photo, to_pixels
 
 # Published CIDEr-D figures split text by the Penn Treebank's rules, as Stanford's tokenizer applies them.
-ABBREVIATIONS = (
-    "mr|mrs|ms|dr|prof|st|mt|ft|jr|sr|ave|blvd|rd|inc|co|corp|ltd|bros|dept|etc|vs|capt|lt|sgt|gen|"
-    "jan|feb|mar|apr|jun|jul|aug|sept?|oct|nov|dec|mon|tues?|wed|thu|thurs|fri"
-)
-CLITIC = r"(?:n't|'(?:s|re|ve|ll|d|m))\b"
-ALNUM = r"[^\W_]"
+ABBREVIATIONS = "mr|mrs|ms|dr|prof|st|mt|ft|jr|sr|ave|blvd|rd|inc|co|corp|ltd|bros|dept|etc|vs|capt|lt|sgt|gen"
+ABBREVIATIONS += "|jan|feb|mar|apr|jun|jul|aug|sept?|oct|nov|dec|mon|tues?|wed|thu|thurs|fri"
+CLITIC, ALNUM = r"(?:n't|'(?:s|re|ve|ll|d|m))\b", r"[^\W_]"
 PTB_TOKEN = re.compile(
     rf"""  [a-z]+?(?=n't\b) | {CLITIC}                            # do n't, man 's
     | can(?=not\b) | (?:gon|wan)(?=na\b) | got(?=ta\b) | (?:lem|gim)(?=me\b)
@@ -42,9 +39,19 @@ PTB_TOKEN = re.compile(
     | [#@][a-z]\w* | [?!]+ | \.+ | -+ | \*+ | _+ | \#+ | \S""",
     re.VERBOSE,
 )
-PTB_SPELLING = str.maketrans(
-    {"\u2018": "`", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u2013": " ", "\u2014": " ", "\u2026": " "}
-)
+PTB_SPELLING = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2026", "`'\"\"   ")  # curly quotes and dashes
+
+INCEPTION = "https://github.com/mseitzer/pytorch-fid/releases/download/fid_weights/pt_inception-2015-12-05-6726825d.pth"
+NETWORK_HELP = "what judges pictures: inception (the standard FID), its weights' file, or random (default: resnet50)"
+LABELS = {
+    "images": "photos", "words": "words in a caption", "div1": "Div-1 (percent)", "div2": "Div-2 (percent)",
+    "cider_best": "CIDEr-D, best position (percent)", "cider_avg": "CIDEr-D, average (percent)",
+    "cider_oracle": "CIDEr-D, best of each photo (percent)", "true_captions": "true captions (percent)",
+    "fid": "Frechet distance", "fid_1": "Frechet distance, one caption", "fid_5": "Frechet distance, five captions",
+    "nearer_1": "nearer own photo, one caption (percent)", "nearer_5": "nearer own photo, five captions (percent)",
+    "objects_1": "right objects, one caption (percent)", "objects_5": "right objects, five captions (percent)",
+    "network": "pictures judged by",
+}  # fmt: skip
 
 
 def ptb_tokenize(caption: str) -> list[str]:
@@ -92,23 +99,16 @@ def cider_d(captions: list[list[list[str]]], references: list[list[list[str]]]) 
 def score_captions(captions: list[list[str]], references: list[list[str]] | None = None) -> dict[str, float]:
     """The paper's table for a set of captions a photo. `words` is their mean length."""
     tokens = [[ptb_tokenize(caption) for caption in photo] for photo in captions]
-    scores = {
-        "images": len(tokens),
-        "words": fmean(len(words) for photo in tokens for words in photo),
-        "div1": fmean(div_n(photo, 1) for photo in tokens),
-        "div2": fmean(div_n(photo, 2) for photo in tokens),
-    }
+    scores = {"images": len(tokens), "words": fmean(len(words) for photo in tokens for words in photo)}
+    scores |= {f"div{n}": fmean(div_n(photo, n) for photo in tokens) for n in (1, 2)}
     if references is None:
         return scores
     if len(references) == 1:
         note("CIDEr-D is 0 for a single photo: it weighs n-grams by how rare they are among the photos")
     cider = cider_d(tokens, [[ptb_tokenize(caption) for caption in photo] for photo in references])
-    positions = range(min(map(len, cider)))
-    return scores | {
-        "cider_avg": fmean(fmean(photo) for photo in cider),
-        "cider_best": max(fmean(photo[position] for photo in cider) for position in positions),
-        "cider_oracle": fmean(max(photo) for photo in cider),
-    }
+    best_position = max(map(fmean, zip(*cider, strict=False)))
+    average, oracle = fmean(map(fmean, cider)), fmean(map(max, cider))
+    return scores | {"cider_best": best_position, "cider_avg": average, "cider_oracle": oracle}
 
 
 def frechet_distance(a: Tensor, b: Tensor) -> float:
@@ -123,28 +123,17 @@ def frechet_distance(a: Tensor, b: Tensor) -> float:
     return round(max(0.0, float((a.mean(0) - b.mean(0)).square().sum() + spread)), 8)
 
 
-INCEPTION_URL = (
-    "https://github.com/mseitzer/pytorch-fid/releases/download/fid_weights/pt_inception-2015-12-05-6726825d.pth"
-)
-
-
 def fid_inception(state: dict[str, Tensor]) -> nn.Module:
     """torchvision's Inception, made to pool as the TensorFlow original does, which FID is defined by."""
     network = torchvision.models.inception_v3(num_classes=1008, aux_logits=False, init_weights=False)
     network.load_state_dict(state)
     network.fc = nn.Identity()
-
-    def repool(block: nn.Module, pool: nn.Module) -> None:
-        """Feed the block's pooling branch `pool` of the block's input, in place of torchvision's average."""
-        pooled: list[Tensor] = []
-        block.register_forward_pre_hook(lambda _, inputs: pooled.append(pool(inputs[0])))
-        block.get_submodule("branch_pool").register_forward_pre_hook(lambda *_: pooled.pop())
-
+    inputs: list[Tensor] = []  # each block's pooling branch is fed our pool of the block's input, not torchvision's
     for name, block in network.named_children():
         if hasattr(block, "branch_pool"):
-            repool(
-                block, nn.MaxPool2d(3, 1, 1) if name == "Mixed_7c" else nn.AvgPool2d(3, 1, 1, count_include_pad=False)
-            )
+            pool = nn.MaxPool2d(3, 1, 1) if name == "Mixed_7c" else nn.AvgPool2d(3, 1, 1, count_include_pad=False)
+            block.register_forward_pre_hook(lambda _, x: inputs.append(x[0]))
+            block.branch_pool.register_forward_pre_hook(lambda *_, pool=pool: pool(inputs.pop()))
     return network.eval()
 
 
@@ -153,14 +142,13 @@ class Judge:
 
     def __init__(self, network: str, device: torch.device) -> None:
         self.device = device
-        self.network: nn.Module
         if network in ("resnet50", "random"):
             self.name = "FD-ResNet50" if network == "resnet50" else "FD-ResNet50 with random weights"
-            self.network = Backbone("resnet50", "imagenet" if network == "resnet50" else "random").to(device)
+            self.network: nn.Module = Backbone("resnet50", network.replace("resnet50", "imagenet")).to(device)
             return
         if network == "inception":
-            with downloading(INCEPTION_URL, "give that file as --network FILE, or use --network resnet50"):
-                state = torch.hub.load_state_dict_from_url(INCEPTION_URL, weights_only=True)
+            with downloading(INCEPTION, "give that file as --network FILE, or use --network resnet50"):
+                state = torch.hub.load_state_dict_from_url(INCEPTION, weights_only=True)
         else:
             state = read_weights(network)
         try:
@@ -186,13 +174,13 @@ def warn_if_few(pictures: int) -> None:
         note(f"warning: {pictures} pictures are fewer than the 2048 features; compare only with sets of that size")
 
 
-def score_folders(folders: list[Path], network: str, size: int | None, device: torch.device) -> dict[str, float | str]:
+def score_folders(folders: list[Path], network: str, device: torch.device) -> dict[str, float | str]:
     sets = [find_photos(folder) for folder in folders]
     for folder, files in zip(folders, sets, strict=True):
         if len(files) < 2:
             raise InputError(f"{folder}: the Frechet distance needs a folder of at least two pictures")
     # Both sets are brought to the smaller one's size. Otherwise the distance would measure blur.
-    size = size or min(299, *(median_low(min(open_photo(file).size) for file in files[:100]) for files in sets))
+    size = min(299, *(median_low(min(open_photo(file).size) for file in files[:100]) for files in sets))
     note(f"comparing at {size} x {size} pixels")
     warn_if_few(min(map(len, sets)))
     judge, features = Judge(network, device), []
@@ -220,56 +208,28 @@ def score_files(captions: Path, references: Path | None) -> dict[str, float]:
         raise InputError(f"{references}: no references for any photo of {captions}, such as {photos[0].name}")
     if unmatched := [photo for photo, found in matches if len(found) != 1]:
         count = sum(len(photo.captions) for photo in unmatched)
-        note(
-            f"{count} captions of {len(unmatched)} photos had no references and are left out, such as {unmatched[0].name}"
-        )
+        note(f"{count} captions of {len(unmatched)} photos, such as {unmatched[0].name}, had no references: left out")
     return score_captions([ours for ours, _ in pairs], [theirs for _, theirs in pairs])
 
 
-LABELS = {
-    "images": "photos",
-    "words": "words in a caption",
-    "div1": "Div-1 (percent)",
-    "div2": "Div-2 (percent)",
-    "cider_best": "CIDEr-D, best position (percent)",
-    "cider_avg": "CIDEr-D, average (percent)",
-    "cider_oracle": "CIDEr-D, best of each photo (percent)",
-    "fid": "Frechet distance",
-    "network": "measured as",
-}
-
-
-def print_scores(scores: dict, as_json: bool, labels: dict[str, str] = LABELS) -> None:
-    if as_json:
-        print(json.dumps(scores))
-        return
-    for key, value in scores.items():
-        print(f"{labels[key]:<54}{value:>8.1f}" if isinstance(value, float) else f"{labels[key]:<50}{value:>12}")
-
-
-def add_network_flag(parser: Parser) -> None:
-    help = "resnet50, inception (the standard FID), a file of Inception's weights, or random (default: resnet50)"
-    parser.add_argument("--network", help="what judges pictures: " + help)
+def print_scores(scores: dict, as_json: bool) -> None:
+    table = [f"{LABELS[key]:<42}{x:>12{'.1f' if isinstance(x, float) else ''}}" for key, x in scores.items()]
+    print(json.dumps(scores) if as_json else "\n".join(table))
 
 
 @command()
 def main() -> None:
-    parser = Parser(__doc__)
-    what = parser.add_mutually_exclusive_group(required=True)
+    what = (parser := Parser(__doc__)).add_mutually_exclusive_group(required=True)
     what.add_argument("--captions", type=Path, metavar="FILE", help="sample.py's JSON lines, or COCO results")
     what.add_argument("--fid", type=Path, nargs=2, metavar="DIR", help="two folders of pictures to compare")
     parser.add_argument("--references", type=Path, metavar="FILE", help="human captions (default: only Div-n)")
-    add_network_flag(parser)
-    parser.add_argument("--size", type=number(int, 8, 1024), help="side to compare at (default: the smaller set's)")
-    parser.add_argument("--device", help="cpu, cuda or mps (default: the best one here)")
+    parser.add_argument("--network", default="resnet50", help=NETWORK_HELP)
     parser.add_argument("--json", action="store_true", help="print one JSON object (default: a table)")
     args = parser.parse_args()
     if args.captions:
         print_scores(score_files(args.captions, args.references), args.json)
     else:
-        print_scores(
-            score_folders(args.fid, args.network or "resnet50", args.size, choose_device(args.device)), args.json
-        )
+        print_scores(score_folders(args.fid, args.network, choose_device(args.device)), args.json)
 
 
 if __name__ == "__main__":

@@ -27,13 +27,14 @@ class Block(nn.Module):
         self.qkv, self.mix = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
 
-    def forward(self, x: Tensor, allowed: Tensor, past: Tensor | None) -> tuple[Tensor, Tensor]:
-        query, key_value = (
-            self.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).split([1, 2])
-        )
+    def forward(self, x: Tensor, barred: Tensor, past: Tensor | None) -> tuple[Tensor, Tensor]:
+        qkv = self.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        query, key_value = qkv.split([1, 2])  # (1 and 2, B, heads, T, D / heads)
         if past is not None:
             key_value = torch.cat([past, key_value], dim=3)
-        seen = F.scaled_dot_product_attention(query.squeeze(0), *key_value.unbind(), attn_mask=allowed)
+        key, value = key_value.unbind()
+        # softmax(Q K' / sqrt(d)) V. Written out, it also trains faster on a CPU than PyTorch's fused kernel.
+        seen = ((query.squeeze(0) * key.shape[3] ** -0.5) @ key.mT + barred.to(key.dtype)).softmax(3) @ value
         x = x + F.dropout(self.mix(seen.transpose(1, 2).flatten(2)), self.dropout, self.training)
         x = x + F.dropout(self.down(F.relu(self.up(self.norm2(x)))), self.dropout, self.training)
         return x, key_value
@@ -81,10 +82,8 @@ class Transformer(nn.Module):
 
     def embed_cells(self, cells: Tensor) -> Tensor:
         """(B, 64) visual tokens -> (B, 64, D)."""
-        x = torch.where(
-            cells[..., None] == MASK, self.masked_cell, F.normalize(self.read_code(self.codes[cells]), dim=2)
-        )
-        return x + (self.row + self.column).flatten(0, 1)
+        x = F.normalize(self.read_code(self.codes[cells]), dim=2)
+        return torch.where(cells[..., None] == MASK, self.masked_cell, x) + (self.row + self.column).flatten(0, 1)
 
     def embed_features(self, features: Tensor) -> Tensor:
         """(B, 64, F) -> (B, 1 + 64, D): the mean of the cells, which sums up the photo, then each cell."""
@@ -122,9 +121,10 @@ class Transformer(nn.Module):
         if self.config.attention == "one-way":
             allowed = allowed & (part <= part[done:, None])
 
+        barred = torch.where(allowed[:, None], 0.0, -torch.inf)  # added to the attention scores
         x, finished = self.norm_in(x), []
         for layer, block in enumerate(self.blocks):
-            x, key_value = block(x, allowed[:, None], cache[layer] if cache else None)
+            x, key_value = block(x, barred, cache[layer] if cache else None)
             finished.append(key_value[:, :, :, : -(CELLS if painting else span)])
         if cache is not None and self.config.attention == "one-way":
             cache[:] = finished

@@ -32,10 +32,8 @@ class WordPairs:
         # Pointwise mutual information, log p(a, b) / (p(a) p(b)): what the pair adds to its two words alone.
         pmi = np.log(count * count.sum() / np.bincount(first, count)[first] / np.bincount(second, count)[second])
         keep = (second != PAD) | (pmi > -1)  # people do end on "on" or "a" now and then, but the model may not
-        self.keys, self.pmi = (
-            np.r_[PAD * STRIDE + PAD, keys[keep]],
-            np.r_[0.0, pmi[keep]],
-        )  # only padding follows padding
+        # Only padding follows padding.
+        self.keys, self.pmi = np.r_[PAD * STRIDE + PAD, keys[keep]], np.r_[0.0, pmi[keep]]
 
     def score(self, first: np.ndarray, second: np.ndarray, weight: float) -> np.ndarray:
         keys = first * STRIDE + second
@@ -48,11 +46,7 @@ class WordPairs:
         `ids` and their `scores` are (B, L, C). A pair that the `earlier` captions, (B, N, L), have
         used loses `penalty`.
         """
-        words, alone, used = (
-            ids.cpu().numpy(),
-            scores.cpu().numpy(),
-            earlier.cpu().numpy(),
-        )  # NumPy is quicker this small
+        words, alone, used = (x.cpu().numpy() for x in (ids, scores, earlier))  # NumPy is quicker at this size
         first, second = words[:, :-1, :, None], words[:, 1:, None, :]
         links = self.score(first, second, weight)  # (B, L - 1, C, C)
         for row, captions in enumerate(used):

@@ -139,7 +139,7 @@ def main() -> None:
     parser.add_argument("destination", type=Path, help="a new folder")
     args = parser.parse_args()
     require_empty(args.destination, "name another folder")
-    run = load_run(args.run, "cpu")
+    run = load_run(args.run, args.device)
     run.config = replace(run.config, data=Path(run.config.data).name, images="")  # others have other paths
     save_run(run, args.destination, torch.float16)
     print(f"{args.destination}: {sum(file.stat().st_size for file in args.destination.iterdir()) / 1e6:.1f} MB")

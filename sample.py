@@ -168,8 +168,7 @@ def paint_file(run: Run, args: argparse.Namespace) -> None:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = Parser(__doc__)
-    add = parser.add_argument
+    add = (parser := Parser(__doc__)).add_argument
     add("--image", type=Path, nargs="+", metavar="PHOTO_OR_FOLDER", help="photos to caption")
     add("--text", nargs="+", default=[], metavar="CAPTION", help="captions to paint; with --image, see above")
     add("--text-file", type=Path, metavar="FILE", help="a caption file, such as --json prints, to paint")
@@ -183,7 +182,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--seed", type=number(int), default=0, help="seed of the randomness (default: 0)")
     add("--trace", action="store_true", help="show each step: on standard error, or in OUT-trace.png (default: off)")
     add("--json", action="store_true", help="print one JSON line a photo (default: plain text)")
-    add("--device", help="cpu, cuda or mps (default: the best one here)")
     args = parser.parse_args()
     if bool(args.image or args.text) == bool(args.text_file):
         parser.error("give --image, --text or both, or else --text-file")

@@ -15,13 +15,8 @@ from torch import Tensor
 from files import write_image
 
 SPLITS = {"train": range(3000), "val": range(3000, 3200), "test": range(3200, 3700)}
-COLOURS = {
-    "red": (220, 40, 40),
-    "green": (40, 170, 60),
-    "blue": (40, 80, 230),
-    "yellow": (245, 215, 40),
-    "purple": (160, 50, 190),
-}
+COLOURS = {"red": (220, 40, 40), "green": (40, 170, 60), "blue": (40, 80, 230), "yellow": (245, 215, 40),
+           "purple": (160, 50, 190)}  # fmt: skip
 BACKGROUNDS = {"black": (20, 20, 20), "white": (240, 240, 240)}
 SHAPES = ("circle", "square", "triangle")
 PLACES = {"top left": (0, 0), "top right": (1, 0), "bottom left": (0, 1), "bottom right": (1, 1)}

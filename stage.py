@@ -1,14 +1,11 @@
 """The bookkeeping of a training stage: progress, the log, checkpoints, and resuming from them."""
 
 import json
-import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -16,87 +13,75 @@ from tqdm import tqdm
 
 from console import RANK, WORLD_SIZE, InputError, note
 from files import write, write_tensors
-from run_folder import read_tensors, reading
+from run_folder import Run, read_tensors, reading
 
 SAVE_SECONDS = 60
 
 
 class Stage:
-    """`for step in stage:` gives the steps that are still to do, and saves as it goes.
+    """`for step in stage:` gives the steps still to do, and saves `parts` as it goes. Sampling loads `parts[name]`."""
 
-    `parts` are the networks and optimizers to checkpoint. `parts[name]` is the one that sampling loads.
-    """
-
-    def __init__(self, folder: Path, name: str, steps: int, seed: int, parts: dict[str, nn.Module | Optimizer]) -> None:
-        self.folder, self.name, self.steps, self.seed, self.parts = folder, name, steps, seed, parts
-        self.checkpoint = folder / f"{name}.checkpoint.safetensors"
-        self.step = 0
-        self.history: list[dict[str, float]] = []
+    def __init__(self, run: Run, name: str, steps: int, **parts: nn.Module | Optimizer) -> None:
+        self.folder, self.seed, self.name, self.parts = run.folder, run.config.seed, name, parts
+        self.checkpoint = run.folder / f"{name}.checkpoint.safetensors"
+        self.step, self.steps, self.log = 0, min(steps, run.config.steps or steps), ""
         self.recent: dict[str, list[float]] = defaultdict(list)
         if self.checkpoint.exists():
             self.load()
-            note(f"{name}: {self.step} of {steps} steps were already done")
+            note(f"{name}: {self.step} of {self.steps} steps were already done")
 
     def __iter__(self) -> Iterator[int]:
-        saved = time.monotonic()
-        with tqdm(desc=self.name, initial=self.step, total=self.steps, disable=RANK > 0, mininterval=1) as bar:
-            while self.step < self.steps:
-                # Seeded by its number, a step does the same whether or not the run was interrupted.
-                torch.manual_seed((self.seed + 1) * 1_000_003 + self.step * WORLD_SIZE + RANK)
-                yield self.step
-                self.step += 1
-                bar.update()
-                if self.step % max(1, self.steps // 100) == 0 or self.step == self.steps:
-                    means = {name: round(sum(values) / len(values), 4) for name, values in self.recent.items()}
-                    self.history.append({"step": self.step, **means})
-                    self.recent.clear()
-                    bar.set_postfix({name: f"{mean:.2f}" for name, mean in means.items()}, refresh=False)
-                if self.step < self.steps and time.monotonic() - saved > SAVE_SECONDS:
-                    self.save()
-                    saved = time.monotonic()
+        saved, todo = time.monotonic(), range(self.step, self.steps)
+        for step in (bar := tqdm(todo, self.name, self.steps, initial=self.step, disable=RANK > 0, mininterval=1)):
+            # Seeded by its number, a step does the same whether or not the run was interrupted.
+            torch.manual_seed((self.seed + 1) * 1_000_003 + step * WORLD_SIZE + RANK)
+            yield step
+            self.step = step + 1
+            if self.step % max(1, self.steps // 100) == 0 or self.step == self.steps:
+                means = {name: round(sum(values) / len(values), 3) for name, values in self.recent.items()}
+                self.log += json.dumps({"step": self.step, **means}) + "\n"
+                self.recent.clear()
+                bar.set_postfix(means, refresh=False)
+            if self.step < self.steps and time.monotonic() - saved > SAVE_SECONDS:
+                self.save()
+                saved = time.monotonic()
         self.save()
 
-    def log(self, losses: dict[str, Tensor]) -> None:
-        values = torch.stack(list(losses.values())).detach().float()
+    def total(self, losses: dict[str, Tensor]) -> Tensor:
+        """Log the losses, and return their sum."""
+        values = torch.stack([loss.float() for loss in losses.values()])
+        means = values.detach() / WORLD_SIZE
         if WORLD_SIZE > 1:
-            dist.all_reduce(values)  # so that every process stops if one of them must
-        for name, value in zip(losses, values.tolist(), strict=True):
-            if not math.isfinite(value):
-                raise self.diverged(f"the {name} loss")
-            self.recent[name].append(value / WORLD_SIZE)
+            torch.distributed.all_reduce(means)  # so that every process stops if one of them must
+        self.require_finite(f"the {' or '.join(losses)} loss", [means])
+        for name, value in zip(losses, means.tolist(), strict=True):
+            self.recent[name].append(value)
+        return values.sum()
 
-    def diverged(self, what: str) -> InputError:
-        return InputError(
-            f"{self.folder}: {what} became NaN or infinite at {self.name} step {self.step}; "
-            "the last good save is kept; try a lower learning rate"
-        )
+    def require_finite(self, what: str, tensors: list[Tensor]) -> None:
+        if not all(tensor.isfinite().all() for tensor in tensors):
+            where = f"{self.folder}: {what} became NaN or infinite at {self.name} step {self.step}"
+            raise InputError(f"{where}; the last good save is kept; try a lower learning rate")
 
     def save(self) -> None:
-        if RANK > 0:
-            return
         tensors = {}
         for part, holder in self.parts.items():
-            state = holder.state_dict()
-            if isinstance(holder, Optimizer):
-                state = {f"{i}/{key}": value for i, slots in state["state"].items() for key, value in slots.items()}
-            tensors |= {f"{part}/{key}": value for key, value in state.items()}
-        if not all(tensor.isfinite().all() for tensor in tensors.values()):
-            raise self.diverged("a weight")
-        write_tensors(self.checkpoint, tensors, {"step": str(self.step), "history": json.dumps(self.history)})
-        write_tensors(self.folder / f"{self.name}.safetensors", self.parts[self.name].state_dict())
-        write(self.folder / f"{self.name}.log.jsonl", "".join(json.dumps(row) + "\n" for row in self.history).encode())
+            groups = holder.state_dict()["state"] if isinstance(holder, Optimizer) else {0: holder.state_dict()}
+            tensors |= {f"{part}/{i}/{key}": value for i, group in groups.items() for key, value in group.items()}
+        self.require_finite("a weight", list(tensors.values()))
+        if RANK == 0:
+            write_tensors(self.checkpoint, tensors, {"step": str(self.step), "log": self.log})
+            write_tensors(self.folder / f"{self.name}.safetensors", self.parts[self.name].state_dict())
+            write(self.folder / f"{self.name}.log.jsonl", self.log.encode())
 
     def load(self) -> None:
         with reading(self.checkpoint) as path:
-            tensors, metadata = read_tensors(path), safe_open(path, "pt").metadata()
-            self.step, self.history = int(metadata["step"]), json.loads(metadata["history"])
+            states: dict[str, dict[int, dict[str, Tensor]]] = {part: defaultdict(dict) for part in self.parts}
+            for name, tensor in read_tensors(path).items():
+                part, index, key = name.split("/")
+                states[part][int(index)][key] = tensor
             for part, holder in self.parts.items():
-                state = {key.split("/", 1)[1]: value for key, value in tensors.items() if key.startswith(f"{part}/")}
-                if isinstance(holder, Optimizer):
-                    slots: dict[int, dict[str, Tensor]] = defaultdict(dict)
-                    for key, value in state.items():
-                        index, slot = key.split("/")
-                        slots[int(index)][slot] = value
-                    holder.load_state_dict(holder.state_dict() | {"state": slots})
-                else:
-                    holder.load_state_dict(state)
+                optimizer = isinstance(holder, Optimizer)
+                holder.load_state_dict(holder.state_dict() | {"state": states[part]} if optimizer else states[part][0])
+            metadata = safe_open(path, "pt").metadata()
+            self.step, self.log = int(metadata["step"]), metadata["log"]

@@ -10,10 +10,6 @@ import copy
 import itertools
 import math
 import os
-import shlex
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -21,21 +17,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-import figures
 import gan
-from config import CAPTIONS, add_settings
+from config import add_settings
 from console import RANK, WORLD_SIZE, Parser, choose_device, command, note
-from data import Photo, batch_indices, caption_batch
-from evaluate import LABELS, evaluate
-from features import Backbone, cached, extract
-from files import open_photo, write_image
-from metrics import print_scores
+from data import batch_indices, caption_batch
+from evaluate import report
+from features import Backbone, cached
 from model import caption_losses, paint_loss, reduce
 from prepare import Examples, plan, prepare
 from run_folder import Run
-from sample import caption, paint
 from stage import Stage
-from text import split_words
 
 
 def task_losses(model: nn.Module, run: Run, examples: Examples, indices: list[int], task: str) -> dict[str, Tensor]:
@@ -55,31 +46,29 @@ def train_transformer(run: Run, train: Examples, val: Examples, compile: bool = 
     others = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
     groups = [{"params": matrices, "weight_decay": config.weight_decay}, {"params": others, "weight_decay": 0.0}]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
-    steps = min(config.transformer_steps, config.steps or config.transformer_steps)
-    stage = Stage(run.folder, "transformer", steps, config.seed, {"transformer": model, "optimizer": optimizer})
+    stage = Stage(run, "transformer", config.transformer_steps, transformer=model, optimizer=optimizer)
     network = parallel(model, compile, find_unused_parameters=True)  # each direction leaves some weights idle
     tasks = ["i2t"] * (config.paint_every - 1) + ["t2i"] if config.task == "both" else [config.task]
 
     for step in stage:
         model.train()
-        set_rate(optimizer, config.learning_rate * schedule(step, steps))
+        for group in optimizer.param_groups:
+            group["lr"] = config.learning_rate * schedule(step, stage.steps)
         task = tasks[step % len(tasks)]
         for batch in range(step * config.accumulate, (step + 1) * config.accumulate):
             indices = batch_indices(len(train.files), config.batch_size, batch, config.seed)
-            losses = task_losses(network, run, train, indices, task)
-            (total(losses) / config.accumulate).backward()
-            stage.log(losses)
+            (stage.total(task_losses(network, run, train, indices, task)) / config.accumulate).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
 
-        if val.files and (step + 1) % max(10, steps // 10) == 0:
+        if val.files and (step + 1) % max(10, stage.steps // 10) == 0:
             model.eval()
             torch.manual_seed(0)  # the same masks every time, so that the curve shows the model alone
             for task, batch in itertools.product(sorted(set(tasks)), range(4)):
                 with torch.no_grad():
                     losses = task_losses(model, run, val, batch_indices(len(val.files), 32, batch, 0), task)
-                stage.log({f"val_{name}": loss for name, loss in losses.items() if name != "unlikelihood"})
+                stage.total({f"val_{name}": loss for name, loss in losses.items() if name != "unlikelihood"})
     model.eval()
 
 
@@ -92,29 +81,27 @@ def train_gan(run: Run, train: Examples, compile: bool = False) -> None:
     generator = copy.deepcopy(average).train()
     discriminator = gan.Discriminator(config, len(run.codebook.centroids)).to(device)
     resnet = Backbone("resnet18", "random" if config.weights == "random" else "imagenet", depth=3).to(device)
-    g_optimizer = torch.optim.Adam(generator.parameters(), config.generator_rate, betas=(0.0, 0.99), fused=True)
-    d_optimizer = torch.optim.Adam(discriminator.parameters(), config.discriminator_rate, betas=(0.0, 0.99), fused=True)
-    steps = min(config.gan_steps, config.steps or config.gan_steps)
-    parts: dict[str, nn.Module | torch.optim.Optimizer] = {"generator": average, "g": generator, "d": discriminator}
-    stage = Stage(run.folder, "generator", steps, config.seed, parts | {"g_adam": g_optimizer, "d_adam": d_optimizer})
+    rates = {"g_adam": (generator, config.generator_rate), "d_adam": (discriminator, config.discriminator_rate)}
+    adams = {key: torch.optim.Adam(net.parameters(), lr, (0.0, 0.99), fused=True) for key, (net, lr) in rates.items()}
+    stage = Stage(run, "generator", config.gan_steps, generator=average, g=generator, d=discriminator, **adams)
     g_network, d_network = parallel(generator, compile), parallel(discriminator, compile)
 
     for step in stage:
         indices = batch_indices(len(train.files), config.gan_batch_size, step, config.seed)
         real, cells = cached([train.files[i] for i in indices], "pixels").to(device), train.cells[indices].to(device)
-        adversarial = step >= config.gan_warmup * steps
+        adversarial = step >= config.gan_warmup * stage.steps
 
         discriminator.requires_grad_(False)
         with mixed_precision(device):
             fake = g_network(cells, torch.randn_like(real[:, :1]))
             losses = gan.generator_losses(discriminator if adversarial else None, resnet, real, fake, cells)
-        descend(g_optimizer, losses, stage)
+        descend(adams["g_adam"], stage.total(losses))
 
         if adversarial:
             discriminator.requires_grad_(True)
             with mixed_precision(device):
                 losses = gan.discriminator_losses(d_network, real, fake, cells)
-            descend(d_optimizer, losses, stage)
+            descend(adams["d_adam"], stage.total(losses))
 
         for old, new in zip(average.state_dict().values(), generator.state_dict().values(), strict=True):
             old.lerp_(new, max(0.002, 20 / (step + 20)))
@@ -126,19 +113,9 @@ def schedule(step: int, steps: int) -> float:
     return (step + 1) / warmup if step < warmup else (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
 
 
-def set_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = rate
-
-
-def total(losses: dict[str, Tensor]) -> Tensor:
-    return torch.stack([loss.float() for loss in losses.values()]).sum()
-
-
-def descend(optimizer: torch.optim.Optimizer, losses: dict[str, Tensor], stage: Stage) -> None:
-    stage.log(losses)
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
     optimizer.zero_grad()
-    total(losses).backward()
+    loss.backward()
     optimizer.step()
 
 
@@ -156,57 +133,27 @@ def parallel(module: nn.Module, compile: bool, find_unused_parameters: bool = Fa
     return torch.compile(module) if compile else module  # type: ignore[return-value]
 
 
-def report(run: Run, photos: list[Photo]) -> None:
-    """Show what was learned, on held-out photos, and what to try next."""
-    config, photos = run.config, extract(photos[:100], run.config, run.device)[0]
-    image = open_photo(photos[0].path)
-    captions = photos[0].captions[:CAPTIONS] if config.task == "t2i" else caption(run, image)
-    figure = figures.paper_figure(image, captions, None if config.task == "i2t" else paint(run, captions))
-    write_image(run.folder / "figure.png", figures.row([figure, *map(figures.curves, run.folder.glob("*.log.jsonl"))]))
-    print(f"Saved {run.folder}. Its scores on {len(photos)} held-out photos:")
-    print_scores(evaluate(run, photos), as_json=False, labels=LABELS)
-    if config.task != "t2i":
-        print(f"\nIts captions for {photos[0].path}:", *captions, sep="\n  ")
-    print(f"\nLook at {run.folder / 'figure.png'}, then try:")
-    sample = ["thousand-words-sample"] if "thousand-words" in Path(sys.argv[0]).name else ["python", "sample.py"]
-    if config.task != "t2i":
-        print(" ", shlex.join([*sample, "--run", str(run.folder), "--image", str(photos[0].path)]))
-    if config.task != "i2t":
-        prompts = [" ".join(split_words(text)) for text in photos[0].captions[:3]]
-        print(" ", shlex.join([*sample, "--run", str(run.folder), "--text", *prompts, "--out", "painting.png"]))
-
-
-@contextmanager
-def first_process_first() -> Iterator[None]:
-    """Under torchrun the other processes wait here, and then find the work done."""
-    if RANK > 0:
-        dist.barrier()
-    yield
-    if RANK == 0 and WORLD_SIZE > 1:
-        dist.barrier()
-
-
 @command()
 def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("--out", type=Path, metavar="RUN", help="the run's folder (default: runs/<dataset>)")
     parser.add_argument("--resume", action="store_true", help="go on with --out or the newest run (default: start one)")
-    parser.add_argument("--device", help="cpu, cuda or mps (default: the best one here)")
     parser.add_argument("--compile", action="store_true", help="use torch.compile (default: off)")
     add_settings(parser)
     args = parser.parse_args()
     if WORLD_SIZE > 1 and args.device in (None, "cuda") and torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     device = choose_device(args.device)
+    folder, config, dataset = plan(args)
+    note(f"{folder}: {', '.join(f'{len(photos)} {split}' for split, photos in dataset.items())} photos, on {device}")
     if WORLD_SIZE > 1:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=12))
-
-    folder, config, dataset = plan(args)
-    if WORLD_SIZE > 1:
         dist.barrier()  # every process must have chosen the folder before one of them makes it
-    note(f"{folder}: {', '.join(f'{len(photos)} {split}' for split, photos in dataset.items())} photos, on {device}")
-    with first_process_first():
-        run, train, val = prepare(folder, config, dataset, device)
+    if RANK > 0:
+        dist.barrier()  # wait for the first process, and then find the preparation done
+    run, train, val = prepare(folder, config, dataset, device)
+    if RANK == 0 and WORLD_SIZE > 1:
+        dist.barrier()
     train_transformer(run, train, val, args.compile)
     if config.task != "i2t":
         train_gan(run, train, args.compile)

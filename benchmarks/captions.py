@@ -29,7 +29,7 @@ def interval(values: np.ndarray) -> str:
 def is_flawed(run: Run, caption: str) -> bool:
     """A doubled word, a broken word piece, or an ending such as "on a"."""
     words = caption.split()
-    dangling = "a an the of in on at to with and is are his her their its for from while into".split()
+    dangling = ["a", "an", "the", "of", "in", "on", "at", "to", "with", "and", "is", "are", "his", "her", "their", "its", "for", "from", "while", "into"]
     doubled = any(a == b for a, b in zip(words, words[1:], strict=False))
     return not words or doubled or words[-1] in dangling or not set(words) <= run.vocabulary.spelling.keys()
 

@@ -91,7 +91,8 @@ def training_step(run: Run, photos: list[Photo], files: list[Path]) -> None:
 
     def step() -> None:
         torch.manual_seed(0)
-        train.total(train.task_losses(model, run, examples, list(range(run.config.batch_size)), "i2t")).backward()
+        losses = train.task_losses(model, run, examples, list(range(run.config.batch_size)), "i2t")
+        (losses["caption"] + losses["unlikelihood"]).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -110,7 +111,8 @@ def clustering(files: list[Path], clusters: int = 256) -> None:
     found, peer = [], KMeans(clusters, n_init=1, max_iter=20, random_state=0)
     ours, theirs = seconds(lambda: found.append(kmeans(points, clusters))), seconds(lambda: peer.fit(points.numpy()))
     inertia = nearest(points, found[0])[1].sum() / peer.inertia_
-    compare(f"k-means, {len(points):,} features, {clusters} clusters", ours, f"scikit-learn (our inertia is {inertia:.3f} of its)", theirs)
+    work = f"k-means, {len(points):,} features, {clusters} clusters"
+    compare(work, ours, f"scikit-learn (our inertia is {inertia:.3f} of its)", theirs)
 
 
 def cider(captions: Path, references: Path) -> None:

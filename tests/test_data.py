@@ -27,7 +27,8 @@ FORMATS = {
     "excel.csv": f'\ufeff;\r\nCaption;File Name\r\n{QUOTED};a.jpg\r\n;\r\n\r\n{A2};a.jpg\r\n"{B1}";b.jpg\r\n',
     "sheet.tsv": f"IMAGE\tCAPTION\na.jpg\t{A1}\na.jpg\t{A2}\nb.jpg\t{B1}\n",
     "metadata.jsonl": "\n".join(json.dumps({"file_name": name, "text": text}) for name, text in ROWS),
-    "sampled.txt": json.dumps({"image": "a.jpg", "captions": [A1, A2]}) + f'\n\n{{"image": "b.jpg", "captions": ["{B1}"]}}',
+    "sampled.txt": json.dumps({"image": "a.jpg", "captions": [A1, A2]})
+    + f'\n\n{{"image": "b.jpg", "captions": ["{B1}"]}}',
 }
 
 

@@ -30,6 +30,6 @@ def test_the_table_equals_what_sample_and_metrics_give(cli, tiny_run):
 
 
 def test_a_run_is_scored_on_other_photos(cli, tiny_run, own_photos):
-    table = cli("evaluate", "--run", tiny_run, "--data", own_photos, "--split", "all").out
+    table = cli("evaluate", "--run", tiny_run, "--data", own_photos, "--split", "train").out
     assert table.splitlines()[0].split() == ["photos", "20"]
     assert "CIDEr-D, average (percent)" in table and "true" not in table

@@ -34,7 +34,14 @@ def test_the_losses_of_a_case_worked_by_hand():
     losses = gan.discriminator_losses(discriminator, real, fake, cells)
     losses |= gan.generator_losses(discriminator, lambda pictures: [2 * pictures], real, fake, cells)
     assert {name: loss.item() for name, loss in losses.items()} == pytest.approx(
-        {"d_hinge": 1.5, "d_tokens": math.log(7), "hinge": -0.25, "matching": 5, "perceptual": 10, "tokens": math.log(7)}
+        {
+            "d_hinge": 1.5,
+            "d_tokens": math.log(7),
+            "hinge": -0.25,
+            "matching": 5,
+            "perceptual": 10,
+            "tokens": math.log(7),
+        }
     )
 
 

@@ -60,12 +60,16 @@ def test_cider_equals_pycocoevalcaps_on_random_sentences():
 
 def test_cider_of_a_published_system(real_data, cli):
     files = ["--captions", real_data / "scores/magic_results.json"]
-    scores = json.loads(cli("metrics", *files, "--references", real_data / "scores/magic_references.json", "--json").out)
+    scores = json.loads(
+        cli("metrics", *files, "--references", real_data / "scores/magic_references.json", "--json").out
+    )
     assert scores["images"] == 4982 and scores["cider_avg"] == pytest.approx(49.289, abs=0.05)
 
 
 def test_scoring_says_what_had_no_references_and_why_one_photo_scores_zero(cli):
-    Path("ours.jsonl").write_text('{"image": "in/a.jpg", "captions": ["a dog"]}\n{"image": "b.jpg", "captions": ["x", "y"]}')
+    Path("ours.jsonl").write_text(
+        '{"image": "in/a.jpg", "captions": ["a dog"]}\n{"image": "b.jpg", "captions": ["x", "y"]}'
+    )
     Path("theirs.csv").write_text("image,caption\na.jpg,a dog\n")
     result = cli("metrics", "--captions", "ours.jsonl", "--references", "theirs.csv")
     assert "2 captions of 1 photos had no references" in result.err and "0 for a single photo" in result.err

@@ -9,14 +9,23 @@ from config import Config
 from model import Transformer, caption_losses, paint_loss, random_mask, reduce, unlikelihood
 from text import MASK, PAD
 
-CONFIG = Config(layers=2, width=32, heads=2, length=6, seen_cells=64, feature_dropout=0.0, smoothing=0.0, spared_words=0)
-BOTH_ATTENTIONS = pytest.mark.parametrize("config", [CONFIG, replace(CONFIG, attention="full")], ids=["one-way", "full"])
+CONFIG = Config(
+    layers=2, width=32, heads=2, length=6, seen_cells=64, feature_dropout=0.0, smoothing=0.0, spared_words=0
+)
+BOTH_ATTENTIONS = pytest.mark.parametrize(
+    "config", [CONFIG, replace(CONFIG, attention="full")], ids=["one-way", "full"]
+)
 
 
 def make(config=CONFIG):
     """A model, and for three photos their features, visual tokens and captions."""
     model = Transformer(config, torch.randn(20, 32), torch.randn(10, 32), feature_size=8).eval()
-    return model, torch.randn(3, 1, 8) + torch.randn(3, 64, 8), torch.randint(10, (3, 64)), torch.randint(3, 20, (3, 5, 6))
+    return (
+        model,
+        torch.randn(3, 1, 8) + torch.randn(3, 64, 8),
+        torch.randint(10, (3, 64)),
+        torch.randint(3, 20, (3, 5, 6)),
+    )
 
 
 class Spy(nn.Module):

@@ -118,7 +118,9 @@ def test_the_paper_preset_trains_and_samples_at_a_small_size(cli, no_report, pho
 def test_two_processes_see_different_photos_end_with_equal_weights_and_one_writes():
     shutil.copy(ROOT / "tests" / "spy_on_rank.py", ".")
     loopback = ["--nproc-per-node", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    result = python("-m", "torch.distributed.run", *loopback, "--local-addr", "127.0.0.1", "spy_on_rank.py", ROOT, *TINY)
+    result = python(
+        "-m", "torch.distributed.run", *loopback, "--local-addr", "127.0.0.1", "spy_on_rank.py", ROOT, *TINY
+    )
     assert result.returncode == 0, result.stderr
     first, second = (torch.load(f"rank{rank}.pt") for rank in range(2))
     assert sorted(first["photos"][0] + second["photos"][0]) == list(range(8))
