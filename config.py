@@ -89,7 +89,7 @@ PRESETS = {
     "scenes": Config(
         backbone="resnet18", photo_size=128, clusters=256, pixel_weight=8.0, length=12,
         width=96, seen_cells=32, feature_dropout=0.0, smoothing=0.0, unlikelihood=0.2,
-        transformer_steps=3600, paint_every=4, batch_size=16,
+        transformer_steps=5000, paint_every=5, batch_size=16,
         learning_rate=3e-3, gan_width=8, gan_steps=400, gan_warmup=0.7, diversity=0.2,
     ),
     "laptop": Config(),
@@ -116,9 +116,7 @@ def add_settings(parser: argparse.ArgumentParser, names: tuple[str, ...] = ()) -
     """Add --preset, --random-weights, and a flag for each setting (or for those in `names`)."""
     parser.add_argument("--preset", choices=PRESETS, help="sizes and schedules (default: scenes; with --data, laptop)")
     parser.add_argument("--random-weights", action="store_true", help="download nothing (default: pretrained)")
-    for entry in fields(Config):
-        if names and entry.name not in names:
-            continue
+    for entry in (entry for entry in fields(Config) if entry.name in names or not names):
         values = {name: getattr(preset, entry.name) for name, preset in PRESETS.items()}
         shown = ", ".join(f"{name} {value}" for name, value in values.items())
         if len(set(values.values())) == 1:

@@ -19,6 +19,18 @@ class InputError(Exception):
     """Something the user can mend. The message names the file or flag, and the cause."""
 
 
+@contextmanager
+def failing_as(message: str) -> Iterator[None]:
+    """For foreign files and networks, which can fail in any way. The cause takes the place of `{cause}`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:100]
+        raise InputError(message.replace("{cause}", cause)) from error
+
+
 def note(message: str) -> None:
     if RANK == 0:
         print(message, file=sys.stderr)
@@ -63,7 +75,5 @@ def number(kind: type, low: float = 0, high: float = math.inf) -> Callable[[str]
 def choose_device(name: str | None = None) -> torch.device:
     """The device asked for, else CUDA, else Apple's GPU, else the CPU."""
     name = name or ("cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu")
-    try:
+    with failing_as(f"--device {name} cannot be used ({{cause}})"):
         return torch.zeros(1, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from None

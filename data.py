@@ -12,7 +12,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +21,15 @@ from torch import Tensor
 
 import scenes
 from config import CAPTIONS, Config
-from console import RANK, WORLD_SIZE, InputError, note
+from console import RANK, WORLD_SIZE, InputError, failing_as, note
 from text import pad
 
 SPLITS = ("train", "val", "test")
+SPLIT_NAME = re.compile("|".join(SPLITS))
 SPLIT_ALIASES = {"restval": "train", "dev": "val", "valid": "val", "validation": "val"}
 IMAGE_COLUMNS = ("image", "file_name", "filename", "image_name", "image_path", "file", "photo", "image_id")
 CAPTION_COLUMNS = ("caption", "captions", "text", "comment", "description")
+FLICKR_LINE = re.compile(r"(?P<image>[^\t]+)#\d+\t(?P<caption>.*)")  # photo.jpg#0 <tab> caption
 # What to look for in a dataset's folder, in this order.
 CAPTION_FILES = (
     "dataset_*.json", "annotations/captions_*.json", "captions_*.json", "Flickr8k.token.txt", "*.token",
@@ -38,70 +40,63 @@ CAPTION_FILES = (
 @dataclass
 class Photo:
     name: str  # as the caption file has it
-    captions: list[str] = field(default_factory=list)
+    captions: list[str]
     split: str = ""
     id: str = ""  # COCO's number, by which results files name a photo
     path: Path = Path()
 
 
-def read_captions(path: Path) -> list[Photo]:
+def read_captions(path: Path, keep_empty: bool = False) -> list[Photo]:
     """Every photo that a caption file or a dataset's folder names, with its captions."""
-    if path.is_dir():
-        files = caption_files(path)
-        photos = []
-        for file in files:
-            folder = file.parent.relative_to(path) if file.stem == "metadata" else Path()
-            hint = re.search("train|val|test", str(file.relative_to(path))) if len(files) > 1 else None
-            for photo in read_captions(file):
-                split = photo.split or (hint[0] if hint else "")
-                photos.append(replace(photo, name=(folder / photo.name).as_posix(), split=split))
-        return photos
+    files = caption_files(path) if path.is_dir() else [path]
     merged: dict[str, Photo] = {}
-    try:
-        for row in read_rows(path, path.read_text(encoding="utf-8-sig")):
-            name = unicodedata.normalize("NFC", row.name.strip()).replace("\\", "/")
-            photo = merged.setdefault(name, Photo(name, [], row.split, row.id))
-            photo.captions += [" ".join(caption.split()) for caption in row.captions]
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: not UTF-8 text; save it again as UTF-8") from None
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}: broken JSON ({error})") from None
-    except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path}: not a caption file in COCO's or Karpathy's layout ({error!r})") from None
+    empty = 0
+    for file in files:
+        # In a dataset of several files, each file's place tells its split, and Hugging Face's its photos' folder.
+        place = file.relative_to(path) if len(files) > 1 else Path()
+        hint, folder = "".join(SPLIT_NAME.findall(str(place))[:1]), place.parent if place.stem == "metadata" else Path()
+        with failing_as(f"{file}: not a caption file, or a broken one ({{cause}})"):
+            for row in read_rows(file):
+                name = unicodedata.normalize("NFC", (folder / row.name.strip().replace("\\", "/")).as_posix())
+                captions = [" ".join(text.split()) for text in row.captions if keep_empty or re.search(r"\w", text)]
+                empty += len(row.captions) - len(captions)
+                if captions:
+                    merged.setdefault(name, Photo(name, [], row.split or hint, row.id)).captions += captions
     if not merged:
         raise InputError(f"{path}: no captions in this file")
+    if empty:
+        note(f"{path}: {empty} captions without words dropped")
     return list(merged.values())
 
 
 def caption_files(folder: Path) -> list[Path]:
     for pattern in CAPTION_FILES:
         if files := sorted(file for file in folder.glob(pattern) if not file.name.startswith(".")):
-            if len(files) > 1 and not all(re.search("train|val|test", str(f.relative_to(folder))) for f in files):
+            if len(files) > 1 and not all(SPLIT_NAME.search(str(f.relative_to(folder))) for f in files):
                 raise InputError(f"{folder}: several caption files ({files[0].name}, {files[1].name}); name one")
             return files
     raise InputError(f"{folder}: no caption file here (looked for {', '.join(CAPTION_FILES)})")
 
 
-def read_rows(path: Path, text: str) -> Iterator[Photo]:
+def read_rows(path: Path) -> Iterator[Photo]:
     """Tell the format by the content, and give one Photo for each row or annotation."""
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    with failing_as(f"{path}: cannot be read as UTF-8 text ({{cause}})"):
+        text = path.read_text(encoding="utf-8-sig")
+    lines = [(f"{path}, line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     first = lines[0][1].strip() if lines else ""
     if path.suffix.lower() == ".jsonl" or (len(lines) > 1 and re.fullmatch(r"\{.*\}", first)):
-        for number, line in lines:
+        for where, line in lines:
             try:
-                yield from read_record(json.loads(line), f"{path}, line {number}")
+                yield from read_record(json.loads(line), where)
             except json.JSONDecodeError as error:
-                note(f"{path}, line {number}: skipped, broken JSON ({error.msg})")
+                note(f"{where}: skipped, broken JSON ({error.msg})")
     elif first.startswith(("{", "[")):
         yield from read_json(path, json.loads(text))
-    elif re.match(r"[^\t]+#\d+\t", first):  # Flickr: "photo.jpg#0 <tab> caption"
-        for number, line in lines:
-            if match := re.match(r"([^\t]+)#\d+\t(.*)", line):
-                yield Photo(match[1], [match[2]])
-            else:
-                note(f"{path}, line {number}: skipped, not `photo#number <tab> caption`")
+    elif FLICKR_LINE.match(first):
+        for where, line in lines:
+            yield from read_record(match.groupdict() if (match := FLICKR_LINE.match(line)) else {}, where)
     elif lines:
-        yield from read_table(path, text)
+        yield from read_table(path, text, delimiter=max(",;\t|", key=first.count))
 
 
 def read_json(path: Path, content: Any) -> Iterator[Photo]:
@@ -120,34 +115,23 @@ def read_json(path: Path, content: Any) -> Iterator[Photo]:
             yield Photo(name, captions, image.get("split", ""), str(image.get("cocoid", "")))
 
 
-def read_table(path: Path, text: str) -> Iterator[Photo]:
-    for delimiter in ",;\t|":
-        # Flickr30k puts a space after its bars and never quotes; elsewhere a quote may follow a space.
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "|", strict=True)
-        rows = (row for row in reader if any(cell.strip() for cell in row))
-        try:
-            header = [column_name(cell) for cell in next(rows, [])]
-        except csv.Error:
-            continue
-        if set(header) & set(IMAGE_COLUMNS) and set(header) & set(CAPTION_COLUMNS):
-            break
-    else:
-        raise InputError(
-            f"{path}: the first row must name a photo column ({', '.join(IMAGE_COLUMNS)}) "
-            f"and a caption column ({', '.join(CAPTION_COLUMNS)})"
-        )
-    if twice := [name for name in (*IMAGE_COLUMNS, *CAPTION_COLUMNS) if header.count(name) > 1]:
-        raise InputError(f"{path}: two columns are called {twice[0]}; give each caption a row of its own")
+def read_table(path: Path, text: str, delimiter: str) -> Iterator[Photo]:
+    # Flickr30k puts a space after its bars and never quotes; elsewhere a quote may follow a space.
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "|", strict=True)
+    rows = (row for row in reader if any(cell.strip() for cell in row))
+    header, line = [column_name(cell) for cell in next(rows, [])], reader.line_num
+    for columns in (IMAGE_COLUMNS, CAPTION_COLUMNS):
+        if max(map(header.count, columns)) != 1:
+            raise InputError(f"{path}: the first row must name, once, a column {' or '.join(columns)}")
     try:
         for row in rows:
+            where = f"{path}, line {(line := reader.line_num)}"
             if any(cell.strip() for cell in row[len(header) :]):
-                note(
-                    f"{path}, line {reader.line_num}: skipped, more cells than the header (an unquoted {delimiter!r}?)"
-                )
+                note(f"{where}: skipped, more cells than the header (an unquoted {delimiter!r}?)")
             else:
-                yield from read_record(dict(zip(header, row, strict=False)), f"{path}, line {reader.line_num}")
+                yield from read_record(dict(zip(header, row, strict=False)), where)
     except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num}: unbalanced quotes ({error})") from None
+        raise InputError(f"{path}, after line {line}: unbalanced quotes ({error})") from None
 
 
 def column_name(text: str) -> str:
@@ -170,17 +154,11 @@ def locate(photos: list[Photo], root: Path) -> list[Photo]:
     """Find each photo's file: at its name under `root`, else the one file of that name anywhere below."""
     by_name = defaultdict(list)
     if not all((root / photo.name).is_file() for photo in photos):
-        for folder, _, names in os.walk(root, followlinks=True):
-            for name in names:
-                by_name[unicodedata.normalize("NFC", name)].append(Path(folder, name))
-    found, lost = [], []
-    for photo in photos:
-        direct = root / photo.name
-        paths = [direct] if direct.is_file() else by_name[direct.name]
-        if len(paths) == 1:
-            found.append(replace(photo, path=paths[0]))
-        else:
-            lost.append(f"{photo.name} ({len(paths)} files have this name)" if paths else photo.name)
+        for file in (Path(folder, name) for folder, _, names in os.walk(root, followlinks=True) for name in names):
+            by_name[unicodedata.normalize("NFC", file.name)].append(file)
+    paths = [[path] if (path := root / photo.name).is_file() else by_name[path.name] for photo in photos]
+    found = [replace(photo, path=each[0]) for photo, each in zip(photos, paths, strict=True) if len(each) == 1]
+    lost = [f"{p.name} ({len(each)} such files)" for p, each in zip(photos, paths, strict=True) if len(each) != 1]
     if not found:
         raise InputError(f"{root}: none of the photos, such as {lost[0]}, is here; name their folder with --images")
     if lost:
@@ -222,16 +200,10 @@ def load_dataset(config: Config) -> dict[str, list[Photo]]:
             for split, numbers in scenes.SPLITS.items()
         }
     path = Path(config.data)
-    photos = read_captions(path)
-    total = sum(len(photo.captions) for photo in photos)
-    photos = [replace(photo, captions=[text for text in photo.captions if re.search(r"\w", text)]) for photo in photos]
-    if empty := total - sum(len(photo.captions) for photo in photos):
-        note(f"{path}: {empty} captions without words dropped")
-    if not (photos := [photo for photo in photos if photo.captions]):
-        raise InputError(f"{path}: every caption is empty")
     folder = path if path.is_dir() else path.parent
     root = Path(config.images) if config.images else folder.parent if folder.name == "annotations" else folder
-    return {split: members[:limit] for split, members in split_photos(locate(photos, root), folder).items()}
+    splits = split_photos(locate(read_captions(path), root), folder)
+    return {split: photos[:limit] for split, photos in splits.items()}
 
 
 def batch_indices(size: int, batch_size: int, number: int, seed: int) -> list[int]:

@@ -20,9 +20,9 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from tqdm import tqdm
 
 from config import CELLS, GRID, Config, add_settings, chosen_preset, given_settings
-from console import RANK, InputError, Parser, choose_device, command, note
+from console import RANK, Parser, choose_device, command, failing_as, note
 from data import Photo, load_dataset
-from files import downloading, hub_file, open_photo, to_pixels, write_tensors
+from files import hub_file, open_photos, to_pixels, write_tensors
 
 PATCH = 4  # a cell's own pixels are clustered at PATCH x PATCH
 
@@ -64,10 +64,8 @@ class Backbone(nn.Module):
 
 
 def read_weights(path: str) -> dict[str, Tensor]:
-    try:
+    with failing_as(f"{path}: not a file of weights ({{cause}})"):
         return load_file(path) if path.endswith(".safetensors") else dict(torch.load(path, "cpu", weights_only=True))
-    except Exception as error:  # a file that is something else can fail in any way
-        raise InputError(f"{path}: not a file of weights ({type(error).__name__})") from None
 
 
 def load_resnet(resnet: nn.Module, name: str, weights: str) -> None:
@@ -75,7 +73,7 @@ def load_resnet(resnet: nn.Module, name: str, weights: str) -> None:
         state = load_file(hub_file(f"timm/{name}.a1_in1k", "model.safetensors"))
     elif weights == "coco":
         detector = torchvision.models.detection.FasterRCNN_ResNet50_FPN_Weights.COCO_V1
-        with downloading(detector.url, "train with --weights imagenet, --weights FILE or --random-weights"):
+        with failing_as(f"could not download {detector.url}; use --weights imagenet, or a file, or --random-weights"):
             state = detector.get_state_dict(progress=True, weights_only=True)
     else:
         state = read_weights(weights)
@@ -84,10 +82,8 @@ def load_resnet(resnet: nn.Module, name: str, weights: str) -> None:
         for module in resnet.modules():
             if isinstance(module, nn.BatchNorm2d):
                 module.eps = 0.0  # as torchvision runs its COCO detector
-    try:
+    with failing_as(f"{weights}: not the weights of a {name} or of a Faster R-CNN built on one"):
         resnet.load_state_dict({key: value for key, value in state.items() if not key.startswith("fc.")})
-    except RuntimeError:
-        raise InputError(f"{weights}: not the weights of a {name} or of a Faster R-CNN built on one") from None
 
 
 def grid_backbone(config: Config, device: torch.device) -> Backbone:
@@ -104,25 +100,19 @@ def extract(photos: list[Photo], config: Config, device: torch.device) -> tuple[
     weights = digest(Path(config.weights)) if Path(config.weights).is_absolute() else config.weights
     # A file is named after the photo's bytes and all that shapes its features, so it never serves anything else.
     folder = Path("cache", f"{config.backbone}-{weights}-{config.photo_size}-{config.picture_size}")
-    files = [folder / f"{digest(photo.path)}.safetensors" for photo in photos]
-    if todo := [(photo, file) for photo, file in zip(photos, files, strict=True) if not file.exists()]:
-        backbone = grid_backbone(config, device)
+    files = {photo.path: folder / f"{digest(photo.path)}.safetensors" for photo in photos}
+    if todo := [path for path, file in files.items() if not file.exists()]:
+        backbone, sizes = grid_backbone(config, device), (config.photo_size, config.picture_size)
         for start in tqdm(range(0, len(todo), 16), "features", disable=RANK > 0):
-            batch = {}
-            for photo, file in todo[start : start + 16]:
-                try:
-                    image = open_photo(photo.path)
-                    batch[file] = to_pixels(image, config.photo_size), to_pixels(image, config.picture_size)
-                except InputError as error:
-                    note(f"skipped {error}")
-            if batch:
-                grids = backbone.grid(torch.stack([large for large, _ in batch.values()]))
-                for (file, (_, small)), grid in zip(batch.items(), grids, strict=True):
-                    write_tensors(file, {"features": grid, "pixels": small})
-    good = [index for index, file in enumerate(files) if file.exists()]
+            opened = open_photos(todo[start : start + 16])
+            if batch := [(files[path], *(to_pixels(image, size) for size in sizes)) for path, image in opened]:
+                names, large, small = zip(*batch, strict=True)
+                for file, grid, pixels in zip(names, backbone.grid(torch.stack(large)), small, strict=True):
+                    write_tensors(file, {"features": grid, "pixels": pixels})
+    good = [photo for photo in photos if files[photo.path].exists()]
     if len(good) < len(photos):
         note(f"{len(photos) - len(good)} of {len(photos)} photos could not be read")
-    return [photos[index] for index in good], [files[index] for index in good]
+    return good, [files[photo.path] for photo in good]
 
 
 def cached(files: list[Path], what: str) -> Tensor:
@@ -134,12 +124,9 @@ def cached(files: list[Path], what: str) -> Tensor:
 def nearest(points: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
     """Each point's nearest centroid and its squared distance, by |x - c|^2 = |x|^2 - 2 x.c + |c|^2."""
     norms = centroids.square().sum(1)
-    ids, distances = [], []
-    for chunk in points.split(2048):  # so that points x centroids never has to fit in memory
-        best = torch.addmm(norms, chunk, centroids.T, alpha=-2).min(1)
-        ids.append(best.indices)
-        distances.append((best.values + chunk.norm(dim=1).square()).clamp(min=0))
-    return torch.cat(ids), torch.cat(distances)
+    # In chunks, so that points x centroids never has to fit in memory.
+    scores, ids = zip(*(norms.addmm(chunk, centroids.T, alpha=-2).min(1) for chunk in points.split(2048)), strict=True)
+    return torch.cat(ids), (torch.cat(scores) + points.norm(dim=1).square()).clamp(min=0)
 
 
 def kmeans(points: Tensor, clusters: int, iterations: int = 20) -> Tensor:
@@ -147,14 +134,13 @@ def kmeans(points: Tensor, clusters: int, iterations: int = 20) -> Tensor:
     # Start as k-means++ does, on a sample: draw each centroid far from those before it.
     sample = points[torch.randperm(len(points))[: 8 * clusters]]
     norms = sample.square().sum(1)
-    distances = torch.full_like(norms, torch.inf)
-    chosen = [0]
+    chosen, distances = [0], norms - 2 * (sample @ sample[0]) + norms[0]
     for _ in range(clusters - 1):
-        distances = distances.minimum(norms - 2 * (sample @ sample[chosen[-1]]) + norms[chosen[-1]])
         # Of a few draws, keep the one that brings the other points nearest.
         draws = torch.multinomial(distances.clamp(min=1e-12), 4, replacement=True)
         after = (norms - 2 * (sample[draws] @ sample.T) + norms[draws, None]).minimum(distances)
-        chosen.append(int(draws[after.sum(1).argmin()]))
+        best = after.sum(1).argmin()
+        chosen, distances = [*chosen, int(draws[best])], after[best]
     centroids = sample[chosen]
 
     for _ in tqdm(range(iterations), "k-means"):

@@ -3,8 +3,7 @@
 import io
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ from PIL import Image, ImageOps
 from safetensors.torch import save
 from torch import Tensor
 
-from console import InputError
+from console import InputError, failing_as, note
 
 MAX_PIXELS = 120_000_000
 APPLE_FORMATS = (".heic", ".heif")
@@ -25,14 +24,8 @@ def find_photos(path: Path) -> list[Path]:
         return [path]
     readable = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
     suffixes = readable - {".h5", ".hdf", ".mpg", ".mpeg", ".ps", ".eps"} | {".mpo", *APPLE_FORMATS}
-    found = [
-        file
-        for file in sorted(path.rglob("*"))
-        if file.suffix.lower() in suffixes
-        and not file.is_dir()
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-    ]
-    if not found:
+    visible = (file for file in sorted(path.rglob("*")) if "/." not in "/" + file.relative_to(path).as_posix())
+    if not (found := [file for file in visible if file.suffix.lower() in suffixes and not file.is_dir()]):
         raise InputError(f"{path}: no photos in this folder")
     return found
 
@@ -51,6 +44,15 @@ def open_photo(path: Path) -> Image.Image:
     except (OSError, ValueError, SyntaxError) as error:
         cause = getattr(error, "strerror", None) or f"broken picture ({error})"
     raise InputError(f"{path}: {cause}")
+
+
+def open_photos(paths: Iterable[Path]) -> Iterator[tuple[Path, Image.Image]]:
+    """The photos that can be read, one at a time. The others are named and passed over."""
+    for path in paths:
+        try:
+            yield path, open_photo(path)
+        except InputError as error:
+            note(f"skipped {error}")
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
@@ -72,20 +74,12 @@ def to_image(pixels: Tensor) -> Image.Image:
     return Image.fromarray((pixels.clamp(0, 1) * 255).round().byte().permute(1, 2, 0).cpu().numpy())
 
 
-@contextmanager
-def downloading(what: str, instead: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # each network library has failures of its own
-        raise InputError(f"could not download {what} ({type(error).__name__}); {instead}") from error
-
-
 def hub_file(repository: str, name: str) -> str:
     """A file of a model on the Hugging Face hub, downloaded once."""
     from huggingface_hub import hf_hub_download  # slow to import, and painting never needs it
 
     instead = "`train.py --random-weights` makes a run that needs no download"
-    with downloading(f"{name} of {repository} from huggingface.co", instead):
+    with failing_as(f"could not download {name} of {repository} from huggingface.co ({{cause}}); {instead}"):
         return hf_hub_download(repository, name)
 
 

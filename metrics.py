@@ -7,7 +7,7 @@ python metrics.py --fid real/ painted/
 import json
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from statistics import fmean, median_low
 
@@ -17,10 +17,10 @@ import torchvision
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from console import InputError, Parser, choose_device, command, note
-from data import Photo, read_captions
+from console import InputError, Parser, choose_device, command, failing_as, note
+from data import read_captions
 from features import Backbone, read_weights
-from files import downloading, find_photos, open_photo, to_pixels
+from files import find_photos, open_photo, to_pixels
 
 # Published CIDEr-D figures split text by the Penn Treebank's rules, as Stanford's tokenizer applies them.
 ABBREVIATIONS = "mr|mrs|ms|dr|prof|st|mt|ft|jr|sr|ave|blvd|rd|inc|co|corp|ltd|bros|dept|etc|vs|capt|lt|sgt|gen"
@@ -39,7 +39,7 @@ PTB_TOKEN = re.compile(
     | [#@][a-z]\w* | [?!]+ | \.+ | -+ | \*+ | _+ | \#+ | \S""",
     re.VERBOSE,
 )
-PTB_SPELLING = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2026", "`'\"\"   ")  # curly quotes and dashes
+PTB_SPELLING = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2026", '`\'""   ')  # curly quotes and dashes
 
 INCEPTION = "https://github.com/mseitzer/pytorch-fid/releases/download/fid_weights/pt_inception-2015-12-05-6726825d.pth"
 NETWORK_HELP = "what judges pictures: inception (the standard FID), its weights' file, or random (default: resnet50)"
@@ -106,9 +106,8 @@ def score_captions(captions: list[list[str]], references: list[list[str]] | None
     if len(references) == 1:
         note("CIDEr-D is 0 for a single photo: it weighs n-grams by how rare they are among the photos")
     cider = cider_d(tokens, [[ptb_tokenize(caption) for caption in photo] for photo in references])
-    best_position = max(map(fmean, zip(*cider, strict=False)))
-    average, oracle = fmean(map(fmean, cider)), fmean(map(max, cider))
-    return scores | {"cider_best": best_position, "cider_avg": average, "cider_oracle": oracle}
+    scores["cider_best"] = max(map(fmean, zip(*cider, strict=False)))
+    return scores | {"cider_avg": fmean(map(fmean, cider)), "cider_oracle": fmean(map(max, cider))}
 
 
 def frechet_distance(a: Tensor, b: Tensor) -> float:
@@ -146,15 +145,10 @@ class Judge:
             self.name = "FD-ResNet50" if network == "resnet50" else "FD-ResNet50 with random weights"
             self.network: nn.Module = Backbone("resnet50", network.replace("resnet50", "imagenet")).to(device)
             return
-        if network == "inception":
-            with downloading(INCEPTION, "give that file as --network FILE, or use --network resnet50"):
-                state = torch.hub.load_state_dict_from_url(INCEPTION, weights_only=True)
-        else:
-            state = read_weights(network)
-        try:
-            self.name, self.network = "FID-Inception", fid_inception(state).to(device)
-        except RuntimeError:
-            raise InputError(f"{network}: not the weights of FID's Inception network") from None
+        with failing_as(f"could not download {INCEPTION}; give that file as --network FILE"):
+            state = torch.hub.load_state_dict_from_url(INCEPTION, weights_only=True) if network == "inception" else None
+        with failing_as(f"{network}: not the weights of FID's Inception network"):
+            self.name, self.network = "FID-Inception", fid_inception(state or read_weights(network)).to(device)
 
     @torch.inference_mode()
     def features(self, pictures: Tensor) -> Tensor:
@@ -192,16 +186,13 @@ def score_folders(folders: list[Path], network: str, device: torch.device) -> di
 
 
 def score_files(captions: Path, references: Path | None) -> dict[str, float]:
-    photos = [photo for photo in read_captions(captions) if photo.captions]
-    if not photos:
-        raise InputError(f"{captions}: no captions in this file")
+    photos = read_captions(captions, keep_empty=True)  # a system that says nothing scores 0
     if references is None:
         return score_captions([photo.captions for photo in photos])
-    known: dict[str, list[Photo]] = {}  # by number, path, file name or stem
+    known = defaultdict(list)  # by number, path, file name or stem
     for photo in read_captions(references):
-        photo.captions = [caption for caption in photo.captions if caption]
-        for key in {photo.id, photo.name, Path(photo.name).name, Path(photo.name).stem} if photo.captions else ():
-            known.setdefault(key, []).append(photo)
+        for key in {photo.id, photo.name, Path(photo.name).name, Path(photo.name).stem}:
+            known[key].append(photo)
     matches = [(photo, known.get(photo.name) or known.get(Path(photo.name).name, [])) for photo in photos]
     pairs = [(photo.captions, found[0].captions) for photo, found in matches if len(found) == 1]
     if not pairs:

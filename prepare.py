@@ -44,10 +44,8 @@ def plan(args: argparse.Namespace) -> tuple[Path, Config, dict[str, list[Photo]]
             base, fixed = replace(base, learning_rate=base.learning_rate / 4), set(given) & set(INHERITED)
     for setting in sorted(fixed):
         if given[setting] != getattr(base, setting):
-            flag = "--" + setting.replace("_", "-")
-            raise InputError(
-                f"{args.init or folder}: trained with {flag} {getattr(base, setting)}, which cannot change"
-            )
+            flag = f"--{setting.replace('_', '-')} {getattr(base, setting)}"
+            raise InputError(f"{args.init or folder}: trained with {flag}, which cannot change")
     config = replace(base, **given)
     dataset = load_dataset(config)
     if config.data and not args.resume and len(dataset["train"]) < 6000 and args.preset != "paper":

@@ -6,19 +6,17 @@ To copy a run in half precision and without its checkpoints, as `pretrained/` is
 """
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
 from config import Config
-from console import InputError, Parser, choose_device, command
+from console import InputError, Parser, choose_device, command, failing_as
 from features import Backbone, Codebook, grid_backbone
 from files import write, write_tensors
 from gan import Generator
@@ -54,16 +52,11 @@ class Run:
             raise InputError(f"{self.folder}: no generator.safetensors yet; finish the run with train.py --resume")
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[Path]:
+def reading(path: Path) -> AbstractContextManager:
     """Whatever goes wrong in making sense of a run's file is told as that file's fault."""
-    try:
-        yield path
-    except FileNotFoundError:
-        raise InputError(f"{path}: missing; if training was interrupted, go on with train.py --resume") from None
-    except (ValueError, KeyError, TypeError, AttributeError, RuntimeError, SafetensorError) as error:
-        cause = " ".join(str(error).split())[:100]
-        raise InputError(f"{path}: damaged, or not of this run ({type(error).__name__}: {cause})") from None
+    if not path.exists():
+        raise InputError(f"{path}: missing; if training was interrupted, go on with train.py --resume")
+    return failing_as(f"{path}: damaged, or not of this run ({{cause}})")
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
@@ -78,7 +71,7 @@ def write_config(folder: Path, config: Config) -> None:
 def read_config(folder: Path) -> Config:
     if not (folder / "config.json").is_file():
         raise InputError(f"{folder}: not a run folder (no config.json in it)")
-    with reading(folder / "config.json") as path:
+    with reading(path := folder / "config.json"):
         saved = json.loads(path.read_bytes())
         if saved["format"] > FORMAT:
             raise InputError(f"{path}: format {saved['format']} is newer than this code's ({FORMAT}); update the code")
@@ -101,34 +94,33 @@ def load_run(folder: str | Path = SHIPPED, device: str | None = None) -> Run:
     """Open a run folder; by default the shipped model, on the best device here."""
     folder, where = Path(folder), choose_device(device)
     config = read_config(folder)
-    with reading(folder / "vocabulary.json") as path:
+    with reading(path := folder / "vocabulary.json"):
         vocabulary = Vocabulary(json.loads(path.read_bytes()))
-    with reading(folder / "pairs.safetensors") as path:
+    with reading(path := folder / "pairs.safetensors"):
         pairs = WordPairs(read_tensors(path)["counts"].long())
-    with reading(folder / "codebook.safetensors") as path:
+    with reading(path := folder / "codebook.safetensors"):
         codebook = Codebook(**read_tensors(path))
-    with reading(folder / "transformer.safetensors") as path:
-        state = read_tensors(path)
+    with reading(path := folder / "transformer.safetensors"):
         words, codes = (torch.zeros(len(rows), config.width) for rows in (vocabulary.tokens, codebook.centroids))
         transformer = Transformer(config, words, codes, codebook.feature_size)
-        transformer.load_state_dict(state)
+        transformer.load_state_dict(read_tensors(path))
     generator = None
-    if (folder / "generator.safetensors").exists():
-        with reading(folder / "generator.safetensors") as path:
+    if (path := folder / "generator.safetensors").exists():
+        with reading(path):
             generator = Generator(config, codes, codebook.patches).to(where).eval()
             generator.load_state_dict(read_tensors(path))
     return Run(folder, config, where, vocabulary, pairs, codebook, transformer.to(where).eval(), generator)
 
 
 def newest_run(pattern: str = "*") -> Path | None:
-    configs = Path("runs").glob(f"{pattern}/config.json")
-    return max((file.parent for file in configs), key=lambda folder: folder.stat().st_mtime, default=None)
+    folders = (file.parent for file in Path("runs").glob(f"{pattern}/config.json"))
+    return max(folders, key=lambda folder: folder.stat().st_mtime, default=None)
 
 
 def require_empty(folder: Path, advice: str) -> None:
-    if folder.exists() and not folder.is_dir():
+    if folder.is_file():
         raise InputError(f"{folder}: this is a file, and a run needs a folder")
-    if folder.exists() and any(not file.name.startswith(".") for file in folder.iterdir()):
+    if any(folder.glob("[!.]*")):
         raise InputError(f"{folder}: not empty, and a run is never overwritten; {advice}")
 
 

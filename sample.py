@@ -7,11 +7,7 @@
     python sample.py --text "a dog" "snow" --out dog.png    a painting
     python sample.py --text-file captions.jsonl --out DIR   a painting for each line
 
-From Python:
-
-    run = load_run()
-    captions = caption(run, Image.open("x.jpg"))
-    paint(run, captions).save("painting.png")
+From Python: `load_run`, `caption` and `paint`.
 """
 
 import argparse
@@ -30,7 +26,7 @@ from config import CAPTIONS
 from console import InputError, Parser, command, note, number
 from data import read_captions
 from decode import Dice, paint_cells, render, write_captions
-from files import find_photos, open_photo, to_image, to_pixels, to_rgb, write_image
+from files import find_photos, open_photo, open_photos, to_image, to_pixels, to_rgb, write_image
 from run_folder import SHIPPED, Run, load_run, newest_run
 from text import MASK, pad, split_words
 
@@ -109,30 +105,19 @@ def paint_steps(run: Run, captions: Sequence[str], seed: int) -> tuple[Tensor, T
 def caption_files(run: Run, args: argparse.Namespace) -> None:
     """Caption every photo that can be read, and exit with an error if some cannot."""
     files = [file for path in args.image for file in find_photos(path)]
-    if args.out:
-        run.require("t2i")
-        if len(files) > 1 or args.out.resolve() == files[0].resolve():
-            raise InputError(f"{args.out}: the figure is of one photo, and must be another file than that photo")
-    failed = 0
+    if args.out and (len(files) > 1 or args.out.resolve() == files[0].resolve()):
+        raise InputError(f"{args.out}: the figure is of one photo, and must be another file than that photo")
+    done = 0
     for start in tqdm(range(0, len(files), 32), "captions", delay=3):
-        batch = []
-        for file in files[start : start + 32]:
-            try:
-                batch.append((file, to_pixels(open_photo(file), run.config.photo_size)))
-            except InputError as error:
-                if len(files) == 1:
-                    raise
-                note(f"skipped {error}")
-                failed += 1
-        pixels = [photo for _, photo in batch]
+        opened = open_photos(files[start : start + 32]) if len(files) > 1 else [(files[0], open_photo(files[0]))]
+        batch = [(file, to_pixels(image, run.config.photo_size)) for file, image in opened]
+        pixels, done = [photo for _, photo in batch], done + len(batch)
         results = caption_photos(run, pixels, args.n or CAPTIONS, args.text, args.seed, args.trace) if batch else []
         for (file, _), captions in zip(batch, results, strict=True):
-            if args.json:
-                print(json.dumps({"image": str(file), "captions": captions}), flush=True)
-            else:
-                print(*([f"{file}:"] if len(files) > 1 else []), *captions, sep="\n  " if len(files) > 1 else "\n")
-    if failed:
-        raise InputError(f"{failed} of {len(files)} photos could not be read")
+            plain = "\n  ".join([f"{file}:", *captions]) if len(files) > 1 else "\n".join(captions)
+            print(json.dumps({"image": str(file), "captions": captions}) if args.json else plain, flush=True)
+    if done < len(files):
+        raise InputError(f"{len(files) - done} of {len(files)} photos could not be read")
     if args.out:
         painting = paint(run, results[0][:CAPTIONS], seed=args.seed)
         write_image(args.out, figures.paper_figure(open_photo(files[0]), results[0], painting))
@@ -156,9 +141,7 @@ def paint_file(run: Run, args: argparse.Namespace) -> None:
         path = args.out / (Path(photo.name).stem + ".png")
         if path in prompts or path.resolve() == Path(photo.name).resolve():
             raise InputError(f"{args.text_file}: the painting of {photo.name} would overwrite {path}")
-        prompts[path] = [text for text in photo.captions if split_words(text)]
-        if not prompts[path]:
-            raise InputError(f"{args.text_file}: {photo.name} has no caption with words")
+        prompts[path] = photo.captions
     if many := sum(len(captions) > CAPTIONS for captions in prompts.values()):
         note(f"{many} photos have more than {CAPTIONS} captions; the first {CAPTIONS} are used")
     note_losses(run, [text for captions in prompts.values() for text in captions[:CAPTIONS]])
@@ -204,7 +187,7 @@ def main() -> None:
     settings = {f"{direction}_steps": args.steps, f"{direction}_temperature": args.temperature}
     settings |= {"diversity": args.diversity, "guidance": args.guidance}
     run.config = replace(run.config, **{name: value for name, value in settings.items() if value is not None})
-    run.require("i2t" if args.image else "t2i")
+    run.require("t2i" if args.out else "i2t")
     note_losses(run, args.text)
     (caption_files if args.image else paint_text if args.text else paint_file)(run, args)
 

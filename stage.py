@@ -75,7 +75,7 @@ class Stage:
             write(self.folder / f"{self.name}.log.jsonl", self.log.encode())
 
     def load(self) -> None:
-        with reading(self.checkpoint) as path:
+        with reading(path := self.checkpoint):
             states: dict[str, dict[int, dict[str, Tensor]]] = {part: defaultdict(dict) for part in self.parts}
             for name, tensor in read_tensors(path).items():
                 part, index, key = name.split("/")

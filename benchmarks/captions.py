@@ -19,6 +19,8 @@ from metrics import cider_d, div_n, ptb_tokenize, score_captions
 from run_folder import Run, load_run
 from text import split_words
 
+DANGLING = split_words("a an the of in on at to with and is are his her their its for from while into")
+
 
 def interval(values: np.ndarray) -> str:
     """The mean over photos, and half the width of its 95% bootstrap interval."""
@@ -29,9 +31,8 @@ def interval(values: np.ndarray) -> str:
 def is_flawed(run: Run, caption: str) -> bool:
     """A doubled word, a broken word piece, or an ending such as "on a"."""
     words = caption.split()
-    dangling = ["a", "an", "the", "of", "in", "on", "at", "to", "with", "and", "is", "are", "his", "her", "their", "its", "for", "from", "while", "into"]
     doubled = any(a == b for a, b in zip(words, words[1:], strict=False))
-    return not words or doubled or words[-1] in dangling or not set(words) <= run.vocabulary.spelling.keys()
+    return not words or doubled or words[-1] in DANGLING or not set(words) <= run.vocabulary.spelling.keys()
 
 
 def main() -> None:

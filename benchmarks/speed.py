@@ -47,7 +47,7 @@ def autoregressive(run: Run, features: torch.Tensor, lengths: list[int]) -> None
     for place in (place for length in lengths for place in range(length)):
         x = model.norm_in(x)
         for layer, block in enumerate(model.blocks):
-            x, cache[layer] = block(x, None, cache[layer])
+            x, cache[layer] = block(x, torch.zeros(()), cache[layer])
         word = torch.addmm(model.word_bias, model.norm_out(x[:, -1]), model.words.T).argmax(1)
         x = (model.words[word] + model.position[place])[:, None]
 

@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import sys
 from collections import namedtuple
 from contextlib import chdir
@@ -13,7 +14,10 @@ import torch
 import scenes
 
 ROOT = Path(__file__).parent.parent
-TINY = ["--random-weights", "--backbone", "resnet18", "--photo-size", "64", "--picture-size", "32", "--clusters", "16", "--layers", "1", "--width", "16", "--heads", "2", "--gan-width", "4", "--batch-size", "4", "--gan-batch-size", "2", "--limit", "8", "--steps", "6", "--device", "cpu"]
+TINY = shlex.split(
+    "--random-weights --backbone resnet18 --photo-size 64 --picture-size 32 --clusters 16 --layers 1 --width 16 "
+    "--heads 2 --gan-width 4 --batch-size 4 --gan-batch-size 2 --limit 8 --steps 6 --device cpu"
+)
 Result = namedtuple("Result", "out err error")
 
 

@@ -62,10 +62,10 @@ def test_a_broken_row_is_skipped_with_its_line_number(name, text, capsys):
     [
         ("", "no captions"),
         ("a.jpg,a dog\n", "first row must name"),
-        ("image,caption,caption\na.jpg,x,y\n", "two columns"),
+        ("image,caption,caption\na.jpg,x,y\n", "once"),
         ('image,caption\na.jpg,"a dog\nb.jpg,a cat\n', "unbalanced quotes"),
-        ("image,caption\na.jpg,café".encode("cp1252"), "not UTF-8"),
-        ('{"images": [', "broken JSON"),
+        ("image,caption\na.jpg,café".encode("cp1252"), "as UTF-8"),
+        ('{"images": [', "JSONDecodeError"),
         ('{"images": [], "annotations": [{"image_id": 1, "bbox": []}]}', "not a caption file"),
     ],
 )
@@ -92,7 +92,7 @@ def test_photos_elsewhere_need_the_images_flag(own_photos):
 
 
 def test_the_held_out_share_is_stable_when_photos_are_added_or_reordered():
-    photos = [Photo(f"{n}.jpg", path=Path(f"{n}.jpg")) for n in range(2000)]
+    photos = [Photo(f"{n}.jpg", [], path=Path(f"{n}.jpg")) for n in range(2000)]
     few, many = split_photos(photos[:1000], Path()), split_photos(photos[::-1], Path())
     for split in ("val", "test"):
         assert 30 < len(few[split]) < 70

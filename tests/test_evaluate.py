@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import scenes
+from config import Config
+from data import load_dataset
 from evaluate import nearer
 
 
@@ -31,5 +33,5 @@ def test_the_table_equals_what_sample_and_metrics_give(cli, tiny_run):
 
 def test_a_run_is_scored_on_other_photos(cli, tiny_run, own_photos):
     table = cli("evaluate", "--run", tiny_run, "--data", own_photos, "--split", "train").out
-    assert table.splitlines()[0].split() == ["photos", "20"]
+    assert table.splitlines()[0].split() == ["photos", str(len(load_dataset(Config(data="mine"))["train"]))]
     assert "CIDEr-D, average (percent)" in table and "true" not in table

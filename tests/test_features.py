@@ -54,14 +54,14 @@ def test_backbone_equals_the_body_of_torchvisions_detector(monkeypatch):
 
 
 def test_features_are_the_same_in_training_and_in_sampling(photo):
-    _, files = extract([Photo("", path=photo)], SMALL, CPU)
+    _, files = extract([Photo("", [], path=photo)], SMALL, CPU)
     sampled = grid_backbone(SMALL, CPU).grid(to_pixels(open_photo(photo), 64)[None])
     assert sampled.shape == (1, 64, 128) and cached(files, "features").equal(sampled.float())
 
 
 def test_the_cache_is_reused_but_never_for_another_photo_or_backbone(photo, monkeypatch):
     def features(config):
-        return cached(extract([Photo("", path=photo)], config, CPU)[1], "features")
+        return cached(extract([Photo("", [], path=photo)], config, CPU)[1], "features")
 
     first = features(SMALL)
     with monkeypatch.context() as patch:

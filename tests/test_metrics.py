@@ -72,7 +72,10 @@ def test_scoring_says_what_had_no_references_and_why_one_photo_scores_zero(cli):
     )
     Path("theirs.csv").write_text("image,caption\na.jpg,a dog\n")
     result = cli("metrics", "--captions", "ours.jsonl", "--references", "theirs.csv")
-    assert "2 captions of 1 photos had no references" in result.err and "0 for a single photo" in result.err
+    assert (
+        "2 captions of 1 photos, such as b.jpg, had no references" in result.err
+        and "0 for a single photo" in result.err
+    )
     assert "CIDEr-D, average (percent)" in result.out
 
 
