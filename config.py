@@ -13,8 +13,9 @@ CELLS = GRID * GRID
 CAPTIONS = 5  # captions that the Transformer holds at once
 
 
-def setting(default: Any, help: str, low: float = 0, high: float = math.inf, choices: tuple = ()) -> Any:
-    return field(default=default, metadata={"help": help, "range": (low, high), "choices": choices or None})
+def setting(default: Any, help: str, low: float = 0, high: float = math.inf, choices: tuple | None = None) -> Any:
+    parse = str if isinstance(default, str) else number(type(default), low, high)
+    return field(default=default, metadata={"help": help, "type": parse, "choices": choices})
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Config:
     spared_words: int = setting(8, "this many of the commonest words may be repeated freely")
     transformer_steps: int = setting(9000, "training steps of the Transformer", low=1)
     paint_every: int = setting(3, "with --task both, one step in this many trains painting", low=2)
+    prompt_captions: int = setting(CAPTIONS, "a painting step sees at most this many captions", low=1, high=CAPTIONS)
     batch_size: int = setting(24, "photos in a batch, in each process", low=1)
     accumulate: int = setting(1, "batches whose gradients add up to one step", low=1)
     learning_rate: float = setting(2e-3, "peak learning rate of the Transformer")
@@ -80,11 +82,8 @@ class Config:
     def __post_init__(self) -> None:
         if self.width % self.heads:
             raise InputError(f"--width {self.width} must be a multiple of --heads {self.heads}")
-        if self.weights == "coco" and self.backbone != "resnet50":
-            raise InputError("--weights coco needs --backbone resnet50")
 
 
-# fmt: off
 PRESETS = {
     "scenes": Config(
         backbone="resnet18", photo_size=128, clusters=256, pixel_weight=8.0, length=12,
@@ -108,8 +107,7 @@ PRESETS = {
         generator_rate=4e-4, discriminator_rate=1e-4,
         caption_steps=20, diversity=0.0, fluency=0.0, paint_steps=4, paint_temperature=0.0, guidance=0.0,
     ),
-}
-# fmt: on
+}  # fmt: skip
 
 
 def add_settings(parser: argparse.ArgumentParser, names: tuple[str, ...] = ()) -> None:
@@ -118,28 +116,15 @@ def add_settings(parser: argparse.ArgumentParser, names: tuple[str, ...] = ()) -
     parser.add_argument("--random-weights", action="store_true", help="download nothing (default: pretrained)")
     for entry in (entry for entry in fields(Config) if entry.name in names or not names):
         values = {name: getattr(preset, entry.name) for name, preset in PRESETS.items()}
-        shown = ", ".join(f"{name} {value}" for name, value in values.items())
-        if len(set(values.values())) == 1:
-            shown = str(entry.default) or "none"
-        kind = type(entry.default)
-        parser.add_argument(
-            "--" + entry.name.replace("_", "-"),
-            type=str if kind is str else number(kind, *entry.metadata["range"]),
-            choices=entry.metadata["choices"],
-            help=f"{entry.metadata['help']} (default: {shown})",
-        )
+        shown = ", ".join(f"{name} {value}" for name, value in values.items()) if len({*values.values()}) > 1 else ""
+        help = f"{entry.metadata['help']} (default: {shown or str(entry.default) or 'none'})"
+        parser.add_argument("--" + entry.name.replace("_", "-"), **entry.metadata | {"help": help})
 
 
-def given_settings(args: argparse.Namespace) -> dict[str, Any]:
-    """The settings that the command line names, to be laid over a preset or a saved run."""
-    given = {entry.name: getattr(args, entry.name, None) for entry in fields(Config)}
-    if args.random_weights:
-        given |= {"weights": "random", "bert": "random"}
-    for name in ("data", "images", "init", "weights"):  # a run must find its files from any working directory
-        if given[name] and (name != "weights" or given[name] not in ("imagenet", "coco", "random")):
-            given[name] = os.path.abspath(given[name])
-    return {name: value for name, value in given.items() if value is not None}
-
-
-def chosen_preset(args: argparse.Namespace) -> Config:
-    return PRESETS[args.preset or ("laptop" if args.data else "scenes")]
+def chosen_settings(args: argparse.Namespace) -> tuple[Config, dict[str, Any]]:
+    """The preset, and the settings that the command line lays over it or over a saved run."""
+    given = {entry.name: value for entry in fields(Config) if (value := getattr(args, entry.name, None)) is not None}
+    paths = ["data", "images", "init"] + ["weights"] * (args.weights not in ("imagenet", "coco", "random"))
+    given |= {name: os.path.abspath(given[name]) for name in paths if given.get(name)}  # to be found from anywhere
+    given |= {"weights": "random", "bert": "random"} if args.random_weights else {}
+    return PRESETS[args.preset or ("laptop" if args.data else "scenes")], given

@@ -1,7 +1,4 @@
-"""A run -> the paper's table: diversity and accuracy of captions, and paintings from one caption and from five.
-
-python evaluate.py --run runs/flickr8k --split test
-"""
+"""A run -> the paper's table: diversity and accuracy of captions, and paintings from one caption and from five."""
 
 import shlex
 import sys
@@ -10,7 +7,6 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
@@ -30,35 +26,29 @@ from text import MASK, pad, split_words
 BATCH = 32
 
 
-def caption_all(run: Run, files: list[Path], seed: int = 0) -> list[list[str]]:
+def caption_all(run: Run, files: list[Path]) -> list[list[str]]:
     """Five captions for each cached photo."""
     captions = []
     for start in tqdm(range(0, len(files), BATCH), "captions", delay=2, leave=False):
         features = cached(files[start : start + BATCH], "features").to(run.device)
         masks = torch.full((len(features), CAPTIONS, run.config.length), MASK, device=run.device)
-        text = write_captions(run, run.config, features, masks[:, :0], masks, seed)[:, :, -1]
+        text = write_captions(run, run.config, features, masks[:, :0], masks, seed=0)[:, :, -1]
         captions += [[run.vocabulary.decode(ids) for ids in photo] for photo in text.tolist()]
     return captions
 
 
-def paint_all(run: Run, photos: list[Photo], count: int, seed: int = 0) -> Tensor:
+def paint_all(run: Run, photos: list[Photo], count: int) -> Tensor:
     """A painting from each photo's first `count` human captions: (photos, 3, S, S), from 0 to 255."""
     pictures = []
     for start in tqdm(range(0, len(photos), BATCH), "paintings", delay=2, leave=False):
         prompts = [[run.vocabulary.encode(text) for text in p.captions[:count]] for p in photos[start : start + BATCH]]
         text = torch.stack([pad(prompt, run.config.length, rows=count) for prompt in prompts]).to(run.device)
-        dice = Dice(seed, text)
+        dice = Dice(0, text)
         pictures.append((255 * render(run, paint_cells(run, run.config, text, dice)[:, -1], dice)).round().byte().cpu())
     return torch.cat(pictures)
 
 
-def nearer(painted: Tensor, real: Tensor) -> float:
-    """How often, in percent, a painting's features are nearer its own photo's than another photo's. Chance is 50."""
-    similarity = F.normalize(painted) @ F.normalize(real).T
-    return 100 * int((similarity < similarity.diag()[:, None]).sum()) / (len(real) * (len(real) - 1))
-
-
-def evaluate(run: Run, photos: list[Photo], network: str | None = None, seed: int = 0) -> dict[str, float | str]:
+def evaluate(run: Run, photos: list[Photo], network: str | None = None) -> dict[str, float | str]:
     config = run.config
     scenes = [] if config.data else [make_scene(int(photo.name)) for photo in photos]
     photos, files = extract(photos, config, run.device)
@@ -66,7 +56,7 @@ def evaluate(run: Run, photos: list[Photo], network: str | None = None, seed: in
         raise InputError(f"{config.data}: no readable photo is in this split")
     scores: dict[str, float | str] = {"images": len(photos)}
     if config.task != "t2i":
-        captions = caption_all(run, files, seed)
+        captions = caption_all(run, files)
         scores |= metrics.score_captions(captions, [photo.captions for photo in photos])
         if scenes:
             truths = (scene.is_true(text) for scene, texts in zip(scenes, captions, strict=True) for text in texts)
@@ -75,10 +65,8 @@ def evaluate(run: Run, photos: list[Photo], network: str | None = None, seed: in
         judge = metrics.Judge(network or ("random" if config.weights == "random" else "resnet50"), run.device)
         real = judge.features(torch.stack([to_pixels(open_photo(photo.path), config.picture_size) for photo in photos]))
         for count in (1, CAPTIONS):
-            pictures = paint_all(run, photos, count, seed)
-            painted = judge.features(pictures)
-            scores[f"fid_{count}"] = metrics.frechet_distance(real, painted)
-            scores[f"nearer_{count}"] = nearer(painted, real)
+            pictures = paint_all(run, photos, count)
+            scores[f"fid_{count}"] = metrics.frechet_distance(real, judge.features(pictures))
             if scenes:
                 shown = (scene.objects_shown(picture / 255) for scene, picture in zip(scenes, pictures, strict=True))
                 scores[f"objects_{count}"] = 100 * fmean(shown)
@@ -110,9 +98,8 @@ def main() -> None:
     add("--data", help="a caption file or a dataset's folder (default: the run's)")
     add("--images", help="the photos' folder (default: the run's, or beside --data)")
     add("--split", choices=SPLITS, default="test", help="which photos (default: test)")
-    add("--limit", type=number(int), help="take this many photos of each split; 0 takes all (default: the run's)")
+    add("--limit", type=number(int, 1), help="take this many photos of the split (default: the run's)")
     add("--network", help=metrics.NETWORK_HELP)
-    add("--seed", type=number(int), default=0, help="seed of the sampling (default: 0)")
     add("--json", action="store_true", help="print one JSON object (default: a table)")
     args = parser.parse_args()
     run = load_run(args.run, args.device)
@@ -120,12 +107,11 @@ def main() -> None:
     config = replace(run.config, data=args.data, images="", limit=0) if args.data else run.config
     if config.data and not Path(config.data).exists():
         raise InputError(f"{config.data}: the dataset is not here; name it with --data")
-    limit = config.limit if args.limit is None else args.limit
-    run.config = replace(config, images=args.images or config.images, limit=limit)
+    run.config = replace(config, images=args.images or config.images, limit=args.limit or config.limit)
     photos = load_dataset(run.config)[args.split]
     if config.task != "i2t":
         metrics.warn_if_few(len(photos))
-    metrics.print_scores(evaluate(run, photos, args.network, args.seed), args.json)
+    metrics.print_scores(evaluate(run, photos, args.network), args.json)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,7 @@
 """Photo -> 8x8 grid features -> visual tokens: the backbone, k-means, and their cache.
 
 Captioning reads a photo's grid features. Painting predicts each cell's visual token, which is the
-number of the k-means cluster that the cell falls in. To fill the cache ahead of training:
-
-    python features.py --data PATH
+number of its k-means cluster. `python features.py --data PATH` fills the cache ahead of training.
 """
 
 import hashlib
@@ -17,13 +15,15 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
+from torchvision.transforms.functional import normalize
 from tqdm import tqdm
 
-from config import CELLS, GRID, Config, add_settings, chosen_preset, given_settings
+from config import CELLS, GRID, Config, add_settings, chosen_settings
 from console import RANK, Parser, choose_device, command, failing_as, note
 from data import Photo, load_dataset
 from files import hub_file, open_photos, to_pixels, write_tensors
 
+IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]  # the mean and spread of the colours that ResNets expect
 PATCH = 4  # a cell's own pixels are clustered at PATCH x PATCH
 
 
@@ -47,19 +47,17 @@ class Backbone(nn.Module):
                     setattr(module, norm_name, nn.Identity())
         self.stem = nn.Sequential(resnet.conv1, resnet.relu, resnet.maxpool)
         self.stages = nn.ModuleList([resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4][:depth])
-        self.mean = nn.Buffer(torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1))
-        self.std = nn.Buffer(torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1))
         self.requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, pictures: Tensor) -> list[Tensor]:
         """(B, 3, S, S) from 0 to 1 -> the output of each stage, at S/4, S/8, S/16 and S/32."""
-        x = self.stem(((pictures - self.mean) / self.std).contiguous(memory_format=torch.channels_last))
+        x = self.stem(normalize(pictures, *IMAGENET).contiguous(memory_format=torch.channels_last))
         return [x := stage(x) for stage in self.stages]
 
     def grid(self, pixels: Tensor) -> Tensor:
         """(B, 3, S, S) from 0 to 255 -> (B, 64, F), rounded to half precision as the cache is."""
         # Four at a time stay in a CPU's cache, which is faster than a large batch.
-        chunks = pixels.to(self.mean.device).split(4 if self.mean.is_cpu else len(pixels))
+        chunks = pixels.to(device := next(self.parameters()).device).split(4 if device.type == "cpu" else len(pixels))
         return torch.cat([self(chunk / 255)[-1].flatten(2).transpose(1, 2).half() for chunk in chunks])
 
 
@@ -79,9 +77,8 @@ def load_resnet(resnet: nn.Module, name: str, weights: str) -> None:
         state = read_weights(weights)
     if body := {key.removeprefix("backbone.body."): state[key] for key in state if key.startswith("backbone.body.")}:
         state = body
-        for module in resnet.modules():
-            if isinstance(module, nn.BatchNorm2d):
-                module.eps = 0.0  # as torchvision runs its COCO detector
+        for module in (module for module in resnet.modules() if isinstance(module, nn.BatchNorm2d)):
+            module.eps = 0.0  # as torchvision runs its COCO detector
     with failing_as(f"{weights}: not the weights of a {name} or of a Faster R-CNN built on one"):
         resnet.load_state_dict({key: value for key, value in state.items() if not key.startswith("fc.")})
 
@@ -165,17 +162,11 @@ class Codebook:
     pixel_scale: Tensor  # what pixels are multiplied by before they join
     patches: Tensor  # (K, 3 * PATCH * PATCH), the mean look of each cluster
 
-    @property
-    def feature_size(self) -> int:
-        return self.centroids.shape[1] - self.patches.shape[1]
-
     @staticmethod
     def fit(files: list[Path], config: Config, device: torch.device) -> "Codebook":
         """Cluster about 64 cells for each token, drawn evenly from the photos."""
-        wanted = 64 * config.clusters
-        files = [files[index] for index in torch.randperm(len(files))[:wanted].tolist()]
-        each = min(CELLS, -(-wanted // len(files)))
-        drawn = [(file, torch.randperm(CELLS)[:each]) for file in files]
+        files = [files[index] for index in torch.randperm(len(files))[: 64 * config.clusters].tolist()]
+        drawn = [(file, torch.randperm(CELLS)[: -(-64 * config.clusters // len(files))]) for file in files]
         features = torch.cat([cached([file], "features")[0, cells] for file, cells in drawn])
         pixels = torch.cat([cell_pixels(cached([file], "pixels"))[0, cells] for file, cells in drawn])
         scale = (config.pixel_weight * features.var(0).sum() / pixels.var(0).sum().clamp(min=1e-3)).sqrt()
@@ -202,7 +193,8 @@ def main() -> None:
     parser = Parser(__doc__)
     add_settings(parser, ("data", "images", "limit", "backbone", "weights", "photo_size", "picture_size"))
     args = parser.parse_args()
-    config, device = replace(chosen_preset(args), **given_settings(args)), choose_device(args.device)
+    preset, given = chosen_settings(args)
+    config, device = replace(preset, **given), choose_device(args.device)
     for split, photos in load_dataset(config).items():
         print(f"{split}: {len(extract(photos, config, device)[0])} photos in cache/")
 

@@ -1,9 +1,6 @@
-"""Scores for anyone's captions and pictures: Div-n, CIDEr-D and the Frechet distance.
+"""Scores for anyone's captions and pictures: Div-n, CIDEr-D and the Frechet distance. It knows nothing of the model."""
 
-python metrics.py --captions captions.jsonl --references Flickr8k.token.txt
-python metrics.py --fid real/ painted/
-"""
-
+import argparse
 import json
 import math
 import re
@@ -48,7 +45,6 @@ LABELS = {
     "cider_best": "CIDEr-D, best position (percent)", "cider_avg": "CIDEr-D, average (percent)",
     "cider_oracle": "CIDEr-D, best of each photo (percent)", "true_captions": "true captions (percent)",
     "fid": "Frechet distance", "fid_1": "Frechet distance, one caption", "fid_5": "Frechet distance, five captions",
-    "nearer_1": "nearer own photo, one caption (percent)", "nearer_5": "nearer own photo, five captions (percent)",
     "objects_1": "right objects, one caption (percent)", "objects_5": "right objects, five captions (percent)",
     "network": "pictures judged by",
 }  # fmt: skip
@@ -74,8 +70,8 @@ def div_n(captions: list[list[str]], n: int) -> float:
 def cider_d(captions: list[list[list[str]]], references: list[list[list[str]]]) -> list[list[float]]:
     """CIDEr-D (Vedantam et al. 2015) of each caption of each photo, in percent.
 
-    The cosine between a caption's and a reference's TF-IDF vectors of n-grams, averaged over the
-    references and n = 1 to 4. The "D" clips repeated n-grams and penalises a difference in length.
+    Ten times the cosine between a caption's and a reference's TF-IDF vectors of n-grams, averaged over
+    the references and n = 1 to 4. The "D" clips repeated n-grams and penalises a difference in length.
     """
     scores = [[0.0] * len(photo) for photo in captions]
     for n in range(1, 5):
@@ -91,8 +87,7 @@ def cider_d(captions: list[list[list[str]]], references: list[list[list[str]]]) 
                 for other, other_norm, other_words in zip(theirs, norms, references[photo], strict=True):
                     if dot := sum(min(ours[g], other[g]) * other[g] * idf[g] ** 2 for g in ours.keys() & other.keys()):
                         length_penalty = math.exp(-((len(words) - len(other_words)) ** 2) / (2 * 6**2))
-                        cosine = dot / (norm * other_norm)
-                        scores[photo][index] += 100 * 10 * cosine * length_penalty / (4 * len(theirs))
+                        scores[photo][index] += 1000 * dot / (norm * other_norm) * length_penalty / (4 * len(theirs))
     return scores
 
 
@@ -153,14 +148,11 @@ class Judge:
     @torch.inference_mode()
     def features(self, pictures: Tensor) -> Tensor:
         """(N, 3, S, S) from 0 to 255 -> (N, 2048)."""
-        rows = []
-        for chunk in tqdm(pictures.split(16), self.name, delay=2, leave=False):
-            x = chunk.to(self.device) / 255
-            if isinstance(self.network, Backbone):
-                rows.append(self.network(F.interpolate(x, 128, mode="bilinear", antialias=True))[-1].mean((2, 3)))
-            else:
-                rows.append(self.network(2 * F.interpolate(x, 299, mode="bilinear") - 1))
-        return torch.cat(rows).cpu()
+        chunks = (chunk.to(self.device) / 255 for chunk in tqdm(pictures.split(16), self.name, delay=2, leave=False))
+        if isinstance(self.network, Backbone):
+            chunks = (F.interpolate(x, 128, mode="bilinear", antialias=True) for x in chunks)
+            return torch.cat([self.network(x)[-1].mean((2, 3)) for x in chunks]).cpu()
+        return torch.cat([self.network(2 * F.interpolate(x, 299, mode="bilinear") - 1) for x in chunks]).cpu()
 
 
 def warn_if_few(pictures: int) -> None:
@@ -168,16 +160,15 @@ def warn_if_few(pictures: int) -> None:
         note(f"warning: {pictures} pictures are fewer than the 2048 features; compare only with sets of that size")
 
 
-def score_folders(folders: list[Path], network: str, device: torch.device) -> dict[str, float | str]:
-    sets = [find_photos(folder) for folder in folders]
-    for folder, files in zip(folders, sets, strict=True):
-        if len(files) < 2:
-            raise InputError(f"{folder}: the Frechet distance needs a folder of at least two pictures")
+def score_folders(args: argparse.Namespace) -> dict[str, float | str]:
+    sets = [find_photos(folder) for folder in args.fid]
+    if len(fewest := min(sets, key=len)) < 2:
+        raise InputError(f"{fewest[0]}: the Frechet distance needs a folder of at least two pictures")
     # Both sets are brought to the smaller one's size. Otherwise the distance would measure blur.
     size = min(299, *(median_low(min(open_photo(file).size) for file in files[:100]) for files in sets))
     note(f"comparing at {size} x {size} pixels")
-    warn_if_few(min(map(len, sets)))
-    judge, features = Judge(network, device), []
+    warn_if_few(len(fewest))
+    judge, features = Judge(args.network, choose_device(args.device)), []
     for files in sets:
         batches = (files[start : start + 16] for start in tqdm(range(0, len(files), 16), judge.name, delay=2))
         pictures = (torch.stack([to_pixels(open_photo(file), size) for file in batch]) for batch in batches)
@@ -217,10 +208,8 @@ def main() -> None:
     parser.add_argument("--network", default="resnet50", help=NETWORK_HELP)
     parser.add_argument("--json", action="store_true", help="print one JSON object (default: a table)")
     args = parser.parse_args()
-    if args.captions:
-        print_scores(score_files(args.captions, args.references), args.json)
-    else:
-        print_scores(score_folders(args.fid, args.network, choose_device(args.device)), args.json)
+    scores = score_files(args.captions, args.references) if args.captions else score_folders(args)
+    print_scores(scores, args.json)
 
 
 if __name__ == "__main__":

@@ -185,7 +185,7 @@ def caption_losses(model: nn.Module, features: Tensor, text: Tensor, config: Con
 
 def paint_loss(model: nn.Module, cells: Tensor, text: Tensor, config: Config) -> Tensor:
     """Likelihood of masked visual tokens given one to five captions, or sometimes none."""
-    text = text[:, : int(torch.randint(1, CAPTIONS + 1, ()))]
+    text = text[:, : int(torch.randint(1, config.prompt_captions + 1, ()))]
     text = text.masked_fill(torch.rand(len(text), 1, 1, device=text.device) < 0.1, PAD)  # for guidance
     hidden = random_mask(cells)
     logits = model(cells.masked_fill(hidden, MASK), text).float()

@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from config import CELLS, Config, chosen_preset, given_settings
+from config import CELLS, Config, chosen_settings
 from console import RANK, InputError, note
 from data import Photo, load_dataset
-from features import Codebook, extract
+from features import Codebook, cached, extract
 from model import Transformer, reduce
 from pairs import WordPairs, count_pairs
 from run_folder import Run, load_run, newest_run, read_config, require_empty, save_run, write_config
@@ -25,23 +25,20 @@ INHERITED = ("backbone", "weights", "photo_size", "clusters", "pixel_weight", "b
 
 def plan(args: argparse.Namespace) -> tuple[Path, Config, dict[str, list[Photo]]]:
     """The run's folder, settings and photos. Whatever can be refused is refused here, before any long work."""
-    given = given_settings(args)
+    base, given = chosen_settings(args)
     data = Path(given.get("data", "scenes"))
     name = data.name if data.is_dir() else data.stem
     if args.resume:
-        folder = args.out or newest_run(glob.escape(name) + "*" if args.data else "*")
-        if folder is None:
-            raise InputError("runs: no run to resume; name one with --out")
+        folder = args.out or newest_run(glob.escape(name) + "*" if args.data else "*") or Path("runs", name)
         base = read_config(folder)
         fixed = set(given) - {"steps", "transformer_steps", "gan_steps", "learning_rate", "data", "images"}
     else:
         names = itertools.chain([name], (f"{name}-{count}" for count in itertools.count(2)))
         folder = args.out or next(Path("runs", name) for name in names if not Path("runs", name).exists())
         require_empty(folder, "go on with --resume, or name another --out")
-        base, fixed = chosen_preset(args), set()
+        base, fixed = (read_config(Path(args.init)), set(given) & set(INHERITED)) if args.init else (base, set())
         if args.init:
-            base = replace(read_config(Path(args.init)), data="", images="", limit=0, steps=0)
-            base, fixed = replace(base, learning_rate=base.learning_rate / 4), set(given) & set(INHERITED)
+            base = replace(base, data="", images="", limit=0, steps=0, learning_rate=base.learning_rate / 4)
     for setting in sorted(fixed):
         if given[setting] != getattr(base, setting):
             flag = f"--{setting.replace('_', '-')} {getattr(base, setting)}"
@@ -75,8 +72,8 @@ def start_run(folder: Path, config: Config, photos: list[Photo], files: list[Pat
         note(f"{cut} of {len(captions)} captions are longer than {config.length} tokens, and are cut")
     counts = count_pairs(encoded)
     words = reduce(vocabulary.embeddings(config.bert), config.width)
-    codebook = parent.codebook if parent else Codebook.fit(files, config, device)
-    model = Transformer(config, words, reduce(codebook.centroids, config.width), codebook.feature_size)
+    codebook, generator = (parent.codebook, parent.generator) if parent else (Codebook.fit(files, config, device), None)
+    model = Transformer(config, words, reduce(codebook.centroids, config.width), cached(files[:1], "features").shape[2])
     frequency = 1 + counts[:, 1].bincount(counts[:, 2].float(), minlength=len(words))
     model.word_bias.data = (frequency / frequency.mean()).log()  # start by guessing the common words
     if parent:
@@ -87,14 +84,13 @@ def start_run(folder: Path, config: Config, photos: list[Photo], files: list[Pat
         state["word_bias"] = torch.cat([state["word_bias"], model.word_bias.data[old:]])
         model.load_state_dict(state)
         counts = torch.cat([parent.pairs.counts, counts])
-    generator = parent.generator if parent else None
     save_run(Run(folder, config, device, vocabulary, WordPairs(counts), codebook, model, generator), folder)
 
 
 def prepare(
     folder: Path, config: Config, dataset: dict[str, list[Photo]], device: torch.device
 ) -> tuple[Run, Examples, Examples]:
-    """Everything before the first training step. What is already on disk is not done again."""
+    """The run, and its training and validation examples. What is already on disk is not done again."""
     if RANK == 0:
         write_config(folder, config)
     photos, files = extract(dataset["train"], config, device)

@@ -1,8 +1,6 @@
 """A run: everything that sampling needs but the backbone's weights, and the folder that holds it.
 
-To copy a run in half precision and without its checkpoints, as `pretrained/` is:
-
-    python run_folder.py RUN DESTINATION
+`python run_folder.py RUN DESTINATION` copies one in half precision and without checkpoints, as `pretrained/` is.
 """
 
 import json
@@ -83,8 +81,7 @@ def save_run(run: Run, folder: Path, dtype: torch.dtype = torch.float32) -> None
     write_config(folder, run.config)
     write(folder / "vocabulary.json", json.dumps(run.vocabulary.spelling).encode())
     parts = {"pairs": {"counts": run.pairs.counts.int()}, "codebook": vars(run.codebook)}
-    if run.generator:
-        parts["generator"] = run.generator.state_dict()
+    parts |= {"generator": run.generator.state_dict()} if run.generator else {}
     for name, tensors in (parts | {"transformer": run.transformer.state_dict()}).items():
         tensors = {key: tensor.to(dtype) if tensor.is_floating_point() else tensor for key, tensor in tensors.items()}
         write_tensors(folder / f"{name}.safetensors", tensors)
@@ -102,7 +99,7 @@ def load_run(folder: str | Path = SHIPPED, device: str | None = None) -> Run:
         codebook = Codebook(**read_tensors(path))
     with reading(path := folder / "transformer.safetensors"):
         words, codes = (torch.zeros(len(rows), config.width) for rows in (vocabulary.tokens, codebook.centroids))
-        transformer = Transformer(config, words, codes, codebook.feature_size)
+        transformer = Transformer(config, words, codes, codebook.centroids.shape[1] - codebook.patches.shape[1])
         transformer.load_state_dict(read_tensors(path))
     generator = None
     if (path := folder / "generator.safetensors").exists():

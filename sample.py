@@ -1,17 +1,16 @@
 """Use a trained run: a photo -> different captions, and captions -> a picture. The loop is in decode.py.
 
-    python sample.py --image x.jpg                          five captions
-    python sample.py --image x.jpg --out figure.png         the photo, its captions and what they paint
-    python sample.py --image x.jpg --text "a dog runs"      captions that differ from yours
-    python sample.py --image x.jpg --text "a [MASK] runs"   yours, filled in
-    python sample.py --text "a dog" "snow" --out dog.png    a painting
-    python sample.py --text-file captions.jsonl --out DIR   a painting for each line
-
-From Python: `load_run`, `caption` and `paint`.
+python sample.py --image x.jpg                          five captions
+python sample.py --image x.jpg --out figure.png         the photo, its captions and what they paint
+python sample.py --image x.jpg --text "a dog runs"      captions that differ from yours
+python sample.py --image x.jpg --text "a [MASK] runs"   yours, filled in
+python sample.py --text "a dog" "snow" --out dog.png    a painting
+python sample.py --text-file captions.jsonl --out DIR   a painting for each line
 """
 
 import argparse
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -30,7 +29,7 @@ from files import find_photos, open_photo, open_photos, to_image, to_pixels, to_
 from run_folder import SHIPPED, Run, load_run, newest_run
 from text import MASK, pad, split_words
 
-__all__ = ["InputError", "caption", "load_run", "paint"]
+__all__ = ["InputError", "caption", "load_run", "paint"]  # what to call from Python
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
 
 
@@ -80,15 +79,14 @@ def caption_photos(
     for states in steps.flatten(0, 1).tolist() if trace else []:
         for step, ids in enumerate(states, 1):
             note(f"step {step:>2}: {run.vocabulary.decode(ids).replace('[MASK]', '_')}")
-    if templates:  # the user's own words stay as typed, also those that the model does not know
-        return [[fill(run, *each) for each in zip(templates, starts, photo[:, -1], strict=True)] for photo in steps]
-    return [[run.vocabulary.decode(ids) for ids in photo] for photo in steps[:, :, -1].tolist()]
+    if not templates:
+        return [[run.vocabulary.decode(ids) for ids in photo] for photo in steps[:, :, -1].tolist()]
 
+    def fill(template: str, filled: list[int]) -> str:  # the user's own words stay as typed, known or not
+        return re.sub(r"\[MASK\]", lambda _: run.vocabulary.tokens[filled.pop(0)], template).replace(" ##", "")
 
-def fill(run: Run, template: str, start: Tensor, finished: Tensor) -> str:
-    for token in finished[start == MASK].tolist():
-        template = template.replace("[MASK]", run.vocabulary.tokens[token], 1)
-    return template.replace(" ##", "")
+    blanks = steps[:, :, -1, :][:, starts == MASK].tolist()
+    return [[fill(template, filled) for template in templates] for filled in blanks]
 
 
 def paint_steps(run: Run, captions: Sequence[str], seed: int) -> tuple[Tensor, Tensor]:
@@ -130,8 +128,8 @@ def paint_text(run: Run, args: argparse.Namespace) -> None:
     write_image(args.out, figures.row([to_image(picture) for _, picture in painted], gap=2))
     print(args.out)
     if args.trace:
-        path = args.out.with_stem(args.out.stem + "-trace")
-        write_image(path, figures.column([figures.filling_in(run.codebook.patches, *each) for each in painted]))
+        strips = [figures.filling_in(run.codebook.patches, *each) for each in painted]
+        write_image(path := args.out.with_stem(args.out.stem + "-trace"), figures.column(strips))
         print(path)
 
 
@@ -150,7 +148,8 @@ def paint_file(run: Run, args: argparse.Namespace) -> None:
         print(path)
 
 
-def parse_arguments() -> argparse.Namespace:
+@command()
+def main() -> None:
     add = (parser := Parser(__doc__)).add_argument
     add("--image", type=Path, nargs="+", metavar="PHOTO_OR_FOLDER", help="photos to caption")
     add("--text", nargs="+", default=[], metavar="CAPTION", help="captions to paint; with --image, see above")
@@ -174,12 +173,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"{args.out} is a file, and --text-file needs a folder")
     if args.out and not args.text_file and (args.out.is_dir() or args.out.suffix.lower() not in PICTURE_SUFFIXES):
         parser.error(f"{args.out}: --out must be a file that ends in {', '.join(PICTURE_SUFFIXES)}")
-    return args
 
-
-@command()
-def main() -> None:
-    args = parse_arguments()
     run = load_run(args.run or SHIPPED, args.device)
     if not args.run:
         note(f"using the shipped model, trained on Flickr8k; for your own, add --run {newest_run() or 'FOLDER'}")

@@ -20,13 +20,9 @@ COLOURS = {"red": (220, 40, 40), "green": (40, 170, 60), "blue": (40, 80, 230), 
 BACKGROUNDS = {"black": (20, 20, 20), "white": (240, 240, 240)}
 SHAPES = ("circle", "square", "triangle")
 PLACES = {"top left": (0, 0), "top right": (1, 0), "bottom left": (0, 1), "bottom right": (1, 1)}
-PHRASES = (
-    "a {colour} {shape} in the {place}",
-    "there is a {colour} {shape} at the {place}",
-    "the {place} corner holds a {colour} {shape}",
-    "the {shape} in the {place} is {colour}",
-    "a {background} picture with a {colour} {shape} at the {place}",
-)
+PHRASES = ("a {colour} {shape} in the {place}", "there is a {colour} {shape} at the {place}",
+           "the {place} corner holds a {colour} {shape}", "the {shape} in the {place} is {colour}",
+           "a {background} picture with a {colour} {shape} at the {place}")  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -85,7 +81,6 @@ def draw(number: int) -> Image.Image:
 
 def scene_file(number: int) -> Path:
     """The scene as a file, so that it takes the same path as any photo."""
-    path = Path("cache", "scenes", f"{number}.png")
-    if not path.exists():
+    if not (path := Path("cache", "scenes", f"{number}.png")).exists():
         write_image(path, draw(number))
     return path

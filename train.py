@@ -148,12 +148,11 @@ def main() -> None:
     note(f"{folder}: {', '.join(f'{len(photos)} {split}' for split, photos in dataset.items())} photos, on {device}")
     if WORLD_SIZE > 1:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=12))
-        dist.barrier()  # every process must have chosen the folder before one of them makes it
-    if RANK > 0:
-        dist.barrier()  # wait for the first process, and then find the preparation done
-    run, train, val = prepare(folder, config, dataset, device)
-    if RANK == 0 and WORLD_SIZE > 1:
-        dist.barrier()
+    barrier = dist.barrier if WORLD_SIZE > 1 else lambda: None
+    barrier()  # every process must have chosen the folder before the first one makes it
+    prepared = prepare(folder, config, dataset, device) if RANK == 0 else None
+    barrier()  # the others find the preparation done
+    run, train, val = prepared or prepare(folder, config, dataset, device)
     train_transformer(run, train, val, args.compile)
     if config.task != "i2t":
         train_gan(run, train, args.compile)

@@ -7,18 +7,25 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 
 import figures
 from benchmarks.common import header, row, tuned
 from console import Parser
 from data import load_dataset
 from decode import Dice, render
-from evaluate import nearer, paint_all
+from evaluate import paint_all
 from features import cached, extract
 from files import to_image, write_image
 from gan import mosaic
 from metrics import Judge, frechet_distance
 from run_folder import SHIPPED, load_run
+
+
+def nearer(painted: torch.Tensor, real: torch.Tensor) -> float:
+    """How often, in percent, a painting's features are nearer its own photo's than another photo's. Chance is 50."""
+    similarity = F.normalize(painted) @ F.normalize(real).T
+    return 100 * int((similarity < similarity.diag()[:, None]).sum()) / (len(real) * (len(real) - 1))
 
 
 def main() -> None:

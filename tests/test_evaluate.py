@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import scenes
+from benchmarks.paintings import nearer
 from config import Config
 from data import load_dataset
-from evaluate import nearer
 
 
 def test_nearer_of_a_case_worked_by_hand():
