@@ -158,7 +158,7 @@ def locate(photos: list[Photo], root: Path) -> list[Photo]:
             by_name[unicodedata.normalize("NFC", file.name)].append(file)
     paths = [[path] if (path := root / photo.name).is_file() else by_name[path.name] for photo in photos]
     found = [replace(photo, path=each[0]) for photo, each in zip(photos, paths, strict=True) if len(each) == 1]
-    lost = [f"{p.name} ({len(each)} such files)" for p, each in zip(photos, paths, strict=True) if len(each) != 1]
+    lost = [p.name + " (ambiguous)" * bool(each) for p, each in zip(photos, paths, strict=True) if len(each) != 1]
     if not found:
         raise InputError(f"{root}: none of the photos, such as {lost[0]}, is here; name their folder with --images")
     if lost:

@@ -129,12 +129,12 @@ def nearest(points: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
 def kmeans(points: Tensor, clusters: int, iterations: int = 20) -> Tensor:
     """Lloyd's algorithm: (N, D) -> (K, D)."""
     # Start as k-means++ does, on a sample: draw each centroid far from those before it.
-    sample = points[torch.randperm(len(points))[: 8 * clusters]]
+    sample = points[torch.randperm(len(points))[: max(4096, 8 * clusters)]]
     norms = sample.square().sum(1)
     chosen, distances = [0], norms - 2 * (sample @ sample[0]) + norms[0]
     for _ in range(clusters - 1):
         # Of a few draws, keep the one that brings the other points nearest.
-        draws = torch.multinomial(distances.clamp(min=1e-12), 4, replacement=True)
+        draws = torch.multinomial(distances.clamp(min=1e-12), 8, replacement=True)
         after = (norms - 2 * (sample[draws] @ sample.T) + norms[draws, None]).minimum(distances)
         best = after.sum(1).argmin()
         chosen, distances = [*chosen, int(draws[best])], after[best]

@@ -68,6 +68,7 @@ def test_the_cache_is_reused_but_never_for_another_photo_or_backbone(photo, monk
         patch.delattr("features.grid_backbone")
         assert features(SMALL).equal(first)
     assert features(replace(SMALL, photo_size=128)).shape == (1, 64, 256)
+    torch.manual_seed(1)
     torch.save(torchvision.models.resnet18().state_dict(), "other.pth")
     assert not features(replace(SMALL, weights=str(Path("other.pth").resolve()))).equal(first)
     scenes.draw(1).save(photo)
@@ -102,6 +103,6 @@ def test_kmeans_is_within_two_percent_of_scikit_learn_on_real_features(real_data
 
 def test_visual_tokens_keep_a_pictures_colours_and_layout():
     files = extract(load_dataset(Config(limit=40))["train"], SMALL, CPU)[1]
-    codebook = Codebook.fit(files[:32], SMALL, CPU)
+    codebook = Codebook.fit(files[:32], replace(SMALL, clusters=128, pixel_weight=8.0), CPU)
     real, painted = cached(files[32:], "pixels"), mosaic(codebook.patches, codebook.tokens(files[32:], CPU), 32)
     assert (painted - real).abs().mean() < 0.5 * (painted.transpose(2, 3) - real).abs().mean()

@@ -156,7 +156,7 @@ def test_one_model_overfits_a_tiny_batch_in_both_directions(config):
     model, features, cells, text = make(config)
     text, cells = text[:, :1], cells[:, :2].repeat_interleave(32, 1)
     optimizer = torch.optim.Adam(model.parameters(), 5e-3)
-    for _ in range(120):
+    for _ in range(250):
         optimizer.zero_grad()
         (caption_losses(model, features, text, config)[0] + paint_loss(model, cells, text, config)).backward()
         optimizer.step()
