@@ -152,11 +152,13 @@ def test_painting_trains_on_none_to_five_captions():
 
 
 @BOTH_ATTENTIONS
-def test_one_model_overfits_a_tiny_batch_in_both_directions(config):
+def test_one_model_overfits_a_tiny_batch_in_both_directions(config, monkeypatch):
+    """With everything masked, so that the answer can only come from the other side."""
+    monkeypatch.setattr("model.random_mask", lambda tokens, **_: torch.ones_like(tokens, dtype=torch.bool))
     model, features, cells, text = make(config)
     text, cells = text[:, :1], cells[:, :2].repeat_interleave(32, 1)
     optimizer = torch.optim.Adam(model.parameters(), 5e-3)
-    for _ in range(250):
+    for _ in range(120):
         optimizer.zero_grad()
         (caption_losses(model, features, text, config)[0] + paint_loss(model, cells, text, config)).backward()
         optimizer.step()
