@@ -44,28 +44,28 @@ class Config:
 
     # The Transformer
     layers: int = setting(3, "Transformer layers", low=1)
-    width: int = setting(192, "size of a token's vector", low=8)
+    width: int = setting(256, "size of a token's vector", low=8)
     heads: int = setting(4, "attention heads", low=1)
     attention: str = setting("one-way", "full is the paper's; one-way can be cached", choices=("one-way", "full"))
     seen_cells: int = setting(16, "cells of a photo shown in a captioning step", low=1, high=CELLS)
     dropout: float = setting(0.0, "dropout inside the Transformer", high=0.9)
-    feature_dropout: float = setting(0.3, "share of a photo's features hidden, against learning it by heart", high=0.9)
+    feature_dropout: float = setting(0.5, "share of a photo's features hidden, against learning it by heart", high=0.9)
     smoothing: float = setting(0.1, "label smoothing", high=0.9)
-    unlikelihood: float = setting(2.0, "weight of the unlikelihood loss; 0 is the paper's baseline")
+    unlikelihood: float = setting(4.0, "weight of the unlikelihood loss; 0 is the paper's baseline")
     spared_words: int = setting(8, "this many of the commonest words may be repeated freely")
     transformer_steps: int = setting(9000, "training steps of the Transformer", low=1)
     paint_every: int = setting(3, "with --task both, one step in this many trains painting", low=2)
     prompt_captions: int = setting(CAPTIONS, "a painting step sees at most this many captions", low=1, high=CAPTIONS)
     batch_size: int = setting(24, "photos in a batch, in each process", low=1)
     accumulate: int = setting(1, "batches whose gradients add up to one step", low=1)
-    learning_rate: float = setting(2e-3, "peak learning rate of the Transformer")
+    learning_rate: float = setting(1.5e-3, "peak learning rate of the Transformer")
     weight_decay: float = setting(0.1, "AdamW's weight decay")
 
     # The GAN
     picture_size: int = setting(64, "side of a painting", choices=(32, 64, 128, 256))
     gan_width: int = setting(16, "channels at full size; they double at each halving", low=4)
-    gan_steps: int = setting(3000, "training steps of the GAN", low=1)
-    gan_warmup: float = setting(0.3, "share of them that reconstruct, with no discriminator", high=1)
+    gan_steps: int = setting(9000, "training steps of the GAN", low=1)
+    gan_warmup: float = setting(0.05, "share of them that reconstruct, with no discriminator", high=1)
     gan_batch_size: int = setting(8, "pictures in a batch, in each process", low=1)
     generator_rate: float = setting(1e-3, "learning rate of the generator")
     discriminator_rate: float = setting(1e-3, "learning rate of the discriminator")
@@ -95,7 +95,7 @@ PRESETS = {
     "gpu": Config(
         weights="coco", clusters=4096, words=8000, layers=6, width=384, heads=6, seen_cells=CELLS, dropout=0.1,
         transformer_steps=40_000, paint_every=2, batch_size=128, learning_rate=5e-4,
-        picture_size=128, gan_width=32, gan_steps=60_000, gan_warmup=0.05, gan_batch_size=32,
+        picture_size=128, gan_width=32, gan_steps=60_000, gan_batch_size=32,
         generator_rate=4e-4, discriminator_rate=4e-4,
     ),
     "paper": Config(

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
 from config import GRID, Config
-from features import PATCH, Backbone
+from features import PATCH
+
+Views = list[Tensor]  # pictures, and what the first three stages of a frozen ResNet-18 make of them
 
 
 def conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Module:
@@ -90,12 +92,15 @@ class Discriminator(nn.Module):
         super().__init__()
         widths = [3, *channels(config)[1:]]
         self.layers = nn.ModuleList(conv(a, b, 4, 2) for a, b in zip(widths, widths[1:], strict=False))
-        self.layers.append(conv(widths[-1], widths[-1]))
+        self.read, self.last = conv(128 + 256, widths[-1], 1), conv(widths[-1], widths[-1])
         self.judge, self.classify = conv(widths[-1], 1), nn.Linear(widths[-1], clusters)
 
-    def forward(self, pictures: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
-        x = (4 * pictures - 2).contiguous(memory_format=torch.channels_last)
+    def forward(self, views: Views) -> tuple[Tensor, Tensor, list[Tensor]]:
+        x = (4 * views[0] - 2).contiguous(memory_format=torch.channels_last)
         hidden = [x := F.leaky_relu(layer(x), 0.2) for layer in self.layers]
+        # The ResNet already knows what photos look like, which saves a small discriminator from learning it.
+        known = self.read(torch.cat([resize(view, GRID) for view in views[2:]], dim=1))
+        x = F.leaky_relu(self.last(x + F.leaky_relu(known, 0.2)), 0.2)
         return self.judge(x), self.classify(x.permute(0, 2, 3, 1).flatten(0, 2)), hidden
 
 
@@ -104,8 +109,8 @@ def distance(ours: list[Tensor], theirs: list[Tensor]) -> Tensor:
     return torch.stack([F.l1_loss(a, b.detach()) for a, b in zip(ours, theirs, strict=True)]).mean()
 
 
-def discriminator_losses(discriminator: nn.Module, real: Tensor, fake: Tensor, cells: Tensor) -> dict[str, Tensor]:
-    realness, logits, _ = discriminator(torch.cat([real, fake.detach()]))
+def discriminator_losses(discriminator: nn.Module, real: Views, fake: Views, cells: Tensor) -> dict[str, Tensor]:
+    realness, logits, _ = discriminator([torch.cat([a, b.detach()]) for a, b in zip(real, fake, strict=True)])
     of_real, of_fake = realness.chunk(2)
     return {
         "d_hinge": F.relu(1 - of_real).mean() + F.relu(1 + of_fake).mean(),
@@ -113,13 +118,11 @@ def discriminator_losses(discriminator: nn.Module, real: Tensor, fake: Tensor, c
     }
 
 
-def generator_losses(
-    discriminator: nn.Module | None, resnet: Backbone, real: Tensor, fake: Tensor, cells: Tensor
-) -> dict[str, Tensor]:
+def generator_losses(discriminator: nn.Module | None, real: Views, fake: Views, cells: Tensor) -> dict[str, Tensor]:
     """The four losses, already weighted. In the warm-up, pixels stand in for the discriminator."""
-    perceptual = 10 * distance(resnet(fake), resnet(real))
+    perceptual = 10 * distance(fake[1:], real[1:])
     if discriminator is None:
-        return {"perceptual": perceptual, "pixels": 10 * F.l1_loss(fake, real)}
+        return {"perceptual": perceptual, "pixels": 10 * F.l1_loss(fake[0], real[0])}
     realness, logits, hidden = discriminator(fake)
     return {
         "perceptual": perceptual,

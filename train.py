@@ -88,13 +88,14 @@ def train_gan(run: Run, train: Examples, compile: bool = False) -> None:
 
     for step in stage:
         indices = batch_indices(len(train.files), config.gan_batch_size, step, config.seed)
-        real, cells = cached([train.files[i] for i in indices], "pixels").to(device), train.cells[indices].to(device)
+        photos, cells = cached([train.files[i] for i in indices], "pixels").to(device), train.cells[indices].to(device)
         adversarial = step >= config.gan_warmup * stage.steps
 
         discriminator.requires_grad_(False)
         with mixed_precision(device):
-            fake = g_network(cells, torch.randn_like(real[:, :1]))
-            losses = gan.generator_losses(discriminator if adversarial else None, resnet, real, fake, cells)
+            painted = g_network(cells, torch.randn_like(photos[:, :1]))
+            real, fake = [photos, *resnet(photos)], [painted, *resnet(painted)]
+            losses = gan.generator_losses(discriminator if adversarial else None, real, fake, cells)
         descend(adams["g_adam"], stage.total(losses))
 
         if adversarial:

@@ -22,17 +22,19 @@ def test_the_mosaic_puts_each_cells_patch_back_in_its_place():
 def test_the_generator_paints_at_its_size_and_the_discriminator_judges_each_cell(size):
     config, cells = Config(picture_size=size, gan_width=4), torch.randint(10, (2, 64))
     pictures = gan.Generator(config, torch.randn(10, 6), torch.rand(10, 48))(cells, torch.randn(2, 1, size, size))
-    realness, logits, _ = gan.Discriminator(config, 10)(pictures)
+    views = [pictures, *Backbone("resnet18", "random", depth=3)(pictures)]
+    realness, logits, _ = gan.Discriminator(config, 10)(views)
     assert (pictures.shape, realness.shape, logits.shape) == ((2, 3, size, size), (2, 1, 8, 8), (128, 10))
 
 
 def test_the_losses_of_a_case_worked_by_hand():
-    def discriminator(pictures):  # a picture's realness is its brightness, and so is its one hidden layer
-        return pictures.mean((1, 2, 3)), torch.zeros(64 * len(pictures), 7), [pictures]
+    def discriminator(views):  # a picture's realness is its brightness, and so is its one hidden layer
+        return views[0].mean((1, 2, 3)), torch.zeros(64 * len(views[0]), 7), views[:1]
 
-    real, fake, cells = torch.full((1, 3, 8, 8), 0.75), torch.full((1, 3, 8, 8), 0.25), torch.zeros(1, 64).long()
+    real, fake = ([torch.full((1, 3, 8, 8), gain * grey) for gain in (1, 2)] for grey in (0.75, 0.25))
+    cells = torch.zeros(1, 64).long()
     losses = gan.discriminator_losses(discriminator, real, fake, cells)
-    losses |= gan.generator_losses(discriminator, lambda pictures: [2 * pictures], real, fake, cells)
+    losses |= gan.generator_losses(discriminator, real, fake, cells)
     assert {name: loss.item() for name, loss in losses.items()} == pytest.approx(
         {
             "d_hinge": 1.5,
@@ -53,6 +55,7 @@ def test_the_generator_learns_what_the_mosaic_lacks():
     before = (generator(cells, noise) - real).abs().mean()
     for _ in range(60):
         optimizer.zero_grad()
-        sum(gan.generator_losses(None, resnet, real, generator(cells, noise), cells).values()).backward()
+        views = ([pictures, *resnet(pictures)] for pictures in (real, generator(cells, noise)))
+        sum(gan.generator_losses(None, *views, cells).values()).backward()
         optimizer.step()
     assert (generator(cells, noise) - real).abs().mean() < before / 3
