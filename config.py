@@ -15,7 +15,7 @@ CAPTIONS = 5  # captions that the Transformer holds at once
 
 def setting(default: Any, help: str, low: float = 0, high: float = math.inf, choices: tuple | None = None) -> Any:
     parse = str if isinstance(default, str) else number(type(default), low, high)
-    return field(default=default, metadata={"help": help, "type": parse, "choices": choices})
+    return field(default=default, metadata={"help": help, "checks": {"type": parse, "choices": choices}})
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,9 @@ PRESETS = {
         caption_steps=20, diversity=0.0, fluency=0.0, paint_steps=4, paint_temperature=0.0, guidance=0.0,
     ),
 }  # fmt: skip
+# The settings that shape a run's weights, which fine-tuning therefore keeps.
+INHERITED = ("backbone", "weights", "photo_size", "clusters", "pixel_weight", "bert", "length", "layers", "width",
+             "heads", "picture_size", "gan_width")  # fmt: skip
 
 
 def add_settings(parser: argparse.ArgumentParser, names: tuple[str, ...] = ()) -> None:
@@ -118,7 +121,7 @@ def add_settings(parser: argparse.ArgumentParser, names: tuple[str, ...] = ()) -
         values = {name: getattr(preset, entry.name) for name, preset in PRESETS.items()}
         shown = ", ".join(f"{name} {value}" for name, value in values.items()) if len({*values.values()}) > 1 else ""
         help = f"{entry.metadata['help']} (default: {shown or str(entry.default) or 'none'})"
-        parser.add_argument("--" + entry.name.replace("_", "-"), **entry.metadata | {"help": help})
+        parser.add_argument("--" + entry.name.replace("_", "-"), help=help, **entry.metadata["checks"])
 
 
 def chosen_settings(args: argparse.Namespace) -> tuple[Config, dict[str, Any]]:

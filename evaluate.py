@@ -62,7 +62,8 @@ def evaluate(run: Run, photos: list[Photo], network: str | None = None) -> dict[
             truths = (scene.is_true(text) for scene, texts in zip(scenes, captions, strict=True) for text in texts)
             scores["true_captions"] = 100 * fmean(truths)
     if config.task != "i2t" and len(photos) > 1:
-        judge = metrics.Judge(network or ("random" if config.weights == "random" else "resnet50"), run.device)
+        network = network or ("random" if config.weights == "random" else "resnet50")
+        judge = metrics.Judge(network, run.device, len(photos))
         real = judge.features(torch.stack([to_pixels(open_photo(photo.path), config.picture_size) for photo in photos]))
         for count in (1, CAPTIONS):
             pictures = paint_all(run, photos, count)
@@ -81,8 +82,9 @@ def report(run: Run, photos: list[Photo]) -> None:
     captions = prompts[:CAPTIONS] if task == "t2i" else caption(run, image)
     figure = figures.paper_figure(image, captions, None if task == "i2t" else paint(run, captions))
     write_image(run.folder / "figure.png", figures.row([figure, *map(figures.curves, run.folder.glob("*.log.jsonl"))]))
-    print(f"Saved {run.folder}. Its scores on {len(photos)} held-out photos:")
-    metrics.print_scores(evaluate(run, photos), as_json=False)
+    scores = evaluate(run, photos)
+    print(f"Saved {run.folder}. Its scores on held-out photos:")
+    metrics.print_scores(scores, as_json=False)
     print(f"\n{'The' if task == 't2i' else 'Its'} captions for {photos[0].path}:", *captions, sep="\n  ")
     print(f"\nLook at {run.folder / 'figure.png'}, then try:")
     sample = "thousand-words-sample" if "thousand-words" in Path(sys.argv[0]).name else "python sample.py"
@@ -108,10 +110,7 @@ def main() -> None:
     if config.data and not Path(config.data).exists():
         raise InputError(f"{config.data}: the dataset is not here; name it with --data")
     run.config = replace(config, images=args.images or config.images, limit=args.limit or config.limit)
-    photos = load_dataset(run.config)[args.split]
-    if config.task != "i2t":
-        metrics.warn_if_few(len(photos))
-    metrics.print_scores(evaluate(run, photos, args.network), args.json)
+    metrics.print_scores(evaluate(run, load_dataset(run.config)[args.split], args.network), args.json)
 
 
 if __name__ == "__main__":

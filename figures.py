@@ -56,11 +56,10 @@ def filling_in(patches: Tensor, steps: Tensor, picture: Tensor) -> Image.Image:
     return row([*map(to_image, grids), to_image(picture).resize((size, size))], gap=4)
 
 
-def plot(title: str, lines: dict[str, list[tuple[float, float]]], size: tuple[int, int] = (400, SIDE)) -> Image.Image:
+def plot(title: str, lines: dict[str, list[tuple[float, float]]]) -> Image.Image:
     """A line chart, with the range of each axis at its ends and the legend at the right."""
-    image = Image.new("RGB", size, "white")
-    pen = ImageDraw.Draw(image)
-    left, top, right, bottom = 36, 24, size[0] - 110, size[1] - 20
+    pen = ImageDraw.Draw(image := Image.new("RGB", (400, SIDE), "white"))
+    left, top, right, bottom = 36, 24, 290, SIDE - 20
     xs, ys = zip(*(point for line in lines.values() for point in line), strict=True)
     pen.text((left, 4), title, "black", SMALL)
     pen.rectangle((left, top, right, bottom), outline="grey")
@@ -69,12 +68,9 @@ def plot(title: str, lines: dict[str, list[tuple[float, float]]], size: tuple[in
     for y, anchor, value in [(bottom, "rb", min(ys)), (top, "rt", max(ys))]:
         pen.text((left - 4, y), f"{value:.1f}", "black", SMALL, anchor)
     across, up = (right - left) / (max(xs) - min(xs) or 1), (bottom - top) / (max(ys) - min(ys) or 1)
-    for index, (name, line) in enumerate(lines.items()):
-        points = [(left + (x - min(xs)) * across, bottom - (y - min(ys)) * up) for x, y in line]
-        pen.line(points, INKS[index % len(INKS)], 2)
-        for point in points if len(points) < 12 else []:
-            pen.circle(point, 3, INKS[index % len(INKS)])
-        pen.text((right + 8, top + 16 * index), name, INKS[index % len(INKS)], SMALL)
+    for index, ((name, line), ink) in enumerate(zip(lines.items(), INKS, strict=False)):
+        pen.line([(left + (x - min(xs)) * across, bottom - (y - min(ys)) * up) for x, y in line], ink, 2)
+        pen.text((right + 8, top + 16 * index), name, ink, SMALL)
     return image
 
 

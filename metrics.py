@@ -134,8 +134,10 @@ def fid_inception(state: dict[str, Tensor]) -> nn.Module:
 class Judge:
     """The network in whose features pictures are compared. Only Inception's distance is called FID."""
 
-    def __init__(self, network: str, device: torch.device) -> None:
+    def __init__(self, network: str, device: torch.device, pictures: int) -> None:
         self.device = device
+        if pictures < 2048:
+            note(f"warning: {pictures} pictures are fewer than the 2048 features; compare only with sets of that size")
         if network in ("resnet50", "random"):
             self.name = "FD-ResNet50" if network == "resnet50" else "FD-ResNet50 with random weights"
             self.network: nn.Module = Backbone("resnet50", network.replace("resnet50", "imagenet")).to(device)
@@ -155,11 +157,6 @@ class Judge:
         return torch.cat([self.network(2 * F.interpolate(x, 299, mode="bilinear") - 1) for x in chunks]).cpu()
 
 
-def warn_if_few(pictures: int) -> None:
-    if pictures < 2048:
-        note(f"warning: {pictures} pictures are fewer than the 2048 features; compare only with sets of that size")
-
-
 def score_folders(args: argparse.Namespace) -> dict[str, float | str]:
     sets = [find_photos(folder) for folder in args.fid]
     if len(fewest := min(sets, key=len)) < 2:
@@ -167,8 +164,7 @@ def score_folders(args: argparse.Namespace) -> dict[str, float | str]:
     # Both sets are brought to the smaller one's size. Otherwise the distance would measure blur.
     size = min(299, *(median_low(min(open_photo(file).size) for file in files[:100]) for files in sets))
     note(f"comparing at {size} x {size} pixels")
-    warn_if_few(len(fewest))
-    judge, features = Judge(args.network, choose_device(args.device)), []
+    judge, features = Judge(args.network, choose_device(args.device), len(fewest)), []
     for files in sets:
         batches = (files[start : start + 16] for start in tqdm(range(0, len(files), 16), judge.name, delay=2))
         pictures = (torch.stack([to_pixels(open_photo(file), size) for file in batch]) for batch in batches)

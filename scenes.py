@@ -67,8 +67,7 @@ def captions_of(number: int) -> list[str]:
 
 def draw(number: int) -> Image.Image:
     scene, rng = make_scene(number), random.Random(f"drawing {number}")
-    image = Image.new("RGB", (256, 256), BACKGROUNDS[scene.background])
-    pen = ImageDraw.Draw(image)
+    pen = ImageDraw.Draw(image := Image.new("RGB", (256, 256), BACKGROUNDS[scene.background]))
     for place, (colour, shape) in scene.objects.items():
         x, y = (64 + 128 * half + rng.randint(-4, 4) for half in PLACES[place])
         r = rng.randint(42, 48)

@@ -64,7 +64,7 @@ class Stage:
             raise InputError(f"{where}; the last good save is kept; try a lower learning rate")
 
     def save(self) -> None:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for part, holder in self.parts.items():
             groups = holder.state_dict()["state"] if isinstance(holder, Optimizer) else {0: holder.state_dict()}
             tensors |= {f"{part}/{i}/{key}": value for i, group in groups.items() for key, value in group.items()}

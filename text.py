@@ -15,7 +15,6 @@ from files import hub_file
 SPECIAL = ("[PAD]", "[SEP]", "[UNK]")
 PAD, SEP, UNK = range(3)
 MASK = -1  # a hidden word or cell. It is in neither vocabulary, so it can never be predicted
-
 BERTS = {
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "embeddings.word_embeddings.weight"),
     "bert-base": ("google-bert/bert-base-uncased", "bert.embeddings.word_embeddings.weight"),
@@ -46,10 +45,8 @@ def word_pieces(word: str, known: dict[str, int]) -> list[str]:
 
 
 def bert_ids(bert: str) -> dict[str, int]:
-    if bert == "random":
-        return {}
-    lines = Path(hub_file(BERTS[bert][0], "vocab.txt")).read_text(encoding="utf-8").split("\n")
-    return {piece: index for index, piece in enumerate(lines)}
+    text = Path(hub_file(BERTS[bert][0], "vocab.txt")).read_text(encoding="utf-8") if bert in BERTS else ""
+    return {piece: index for index, piece in enumerate(text.split("\n"))}
 
 
 class Vocabulary:
@@ -62,8 +59,7 @@ class Vocabulary:
 
     def extended(self, captions: Iterable[str], words: int, bert: str) -> "Vocabulary":
         """This vocabulary with the commonest `words` of `captions` added. Old tokens keep their ids."""
-        counts = Counter(word for caption in captions for word in split_words(caption))
-        known = bert_ids(bert)
+        counts, known = Counter(word for caption in captions for word in split_words(caption)), bert_ids(bert)
         new = {word: word_pieces(word, known) for word, _ in counts.most_common(words) if word not in self.spelling}
         return Vocabulary(self.spelling | new)
 
@@ -77,10 +73,8 @@ class Vocabulary:
         """BERT's vector for each token, and a random one where BERT has none: (V, BERT's width)."""
         if bert == "random":
             return torch.randn(len(self.tokens), 384)
-        repository, name = BERTS[bert]
-        with safe_open(hub_file(repository, "model.safetensors"), "pt") as weights:
-            table = weights.get_tensor(name)
-        known = bert_ids(bert)
+        (repository, name), known = BERTS[bert], bert_ids(bert)
+        table = safe_open(hub_file(repository, "model.safetensors"), "pt").get_tensor(name)
         fresh = table.mean(0) + table.std(0) * torch.randn(len(self.tokens), table.shape[1])
         return torch.stack([table[known[token]] if token in known else fresh[i] for i, token in enumerate(self.tokens)])
 

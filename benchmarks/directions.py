@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs"), help="where the runs go (default: runs)")
     out, preset = parser.parse_args().out, PRESETS["scenes"]
     painting = preset.transformer_steps // preset.paint_every  # alone, a direction gets the steps that it has in both
-    runs = {
+    runs: dict[str, list[object]] = {
         "scenes": ["--task", "both"],
         "captions-only": ["--task", "i2t", "--transformer-steps", preset.transformer_steps - painting],
         "paintings-only": ["--task", "t2i", "--transformer-steps", painting],

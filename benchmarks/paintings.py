@@ -39,7 +39,7 @@ def main() -> None:
     dataset = load_dataset(replace(run.config, data=args.data, limit=args.limit))
     photos, files = extract(dataset["test"], run.config, run.device)
     others = extract(dataset["train"][: len(photos)], run.config, run.device)[1]
-    judge, cells = Judge("resnet50", run.device), run.codebook.tokens(files, run.device)
+    judge, cells = Judge("resnet50", run.device, len(files)), run.codebook.tokens(files, run.device)
     rows = [255 * cached(files, "pixels")]
     real = judge.features(rows[0])
 

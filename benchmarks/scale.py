@@ -19,7 +19,6 @@ from console import Parser
 from data import Photo, read_captions
 from features import kmeans
 from metrics import frechet_distance, score_captions
-from prepare import Examples, start_run
 from run_folder import load_run
 
 STEPS = 60
@@ -38,11 +37,11 @@ def measure(folder: Path, size: int) -> dict[str, float]:
             pixels = torch.randint(256, (3, 64, 64), dtype=torch.uint8)
             file.write_bytes(save({"features": torch.rand(64, 2048, dtype=torch.half), "pixels": pixels}))
     run_folder, cpu = folder / f"run-{size}", torch.device("cpu")
-    times = {"vocabulary and codebook": seconds(lambda: start_run(run_folder, config, photos, files, cpu))}
+    times = {"vocabulary and codebook": seconds(lambda: train.start_run(run_folder, config, photos, files, cpu))}
     run = load_run(run_folder, "cpu")
     captions = [[run.vocabulary.encode(text) for text in photo.captions] for photo in photos]
-    examples = Examples(files, captions, torch.randint(len(run.codebook.centroids), (size, 64)))
-    none = Examples([], [], torch.empty(0))
+    examples = train.Examples(files, captions, torch.randint(len(run.codebook.centroids), (size, 64)))
+    none = train.Examples([], [], torch.empty(0))
     times[f"{STEPS} training steps"] = seconds(lambda: train.train_transformer(run, examples, none))
     points, texts = torch.rand(size, 2048), [photo.captions for photo in photos[: size // 6]]
     times["k-means on a point a photo"] = seconds(lambda: kmeans(points, 64))

@@ -29,7 +29,6 @@ from decode import write_captions
 from features import cached, extract, kmeans, nearest
 from files import open_photo, to_pixels
 from metrics import score_captions
-from prepare import Examples
 from run_folder import Run, load_run
 from sample import paint
 from text import MASK, PAD
@@ -86,7 +85,7 @@ def folder(photos: list[Photo]) -> None:
 
 def training_step(run: Run, photos: list[Photo], files: list[Path]) -> None:
     captions = [[run.vocabulary.encode(text) for text in photo.captions] for photo in photos]
-    examples, model = Examples(files, captions, torch.empty(0)), deepcopy(run.transformer).train()
+    examples, model = train.Examples(files, captions, torch.empty(0)), deepcopy(run.transformer).train()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
     def step() -> None:

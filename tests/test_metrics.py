@@ -101,7 +101,7 @@ def test_inception_equals_pytorch_fids_on_the_same_random_weights(monkeypatch):
     torch.save(network.state_dict(), "inception.pth")
     monkeypatch.setattr(peer, "load_state_dict_from_url", lambda *_, **__: network.state_dict())
     pictures = torch.randint(256, (2, 3, 40, 40))
-    judge = Judge("inception.pth", torch.device("cpu"))
+    judge = Judge("inception.pth", torch.device("cpu"), 2)
     assert judge.name == "FID-Inception"
     torch.testing.assert_close(judge.features(pictures), peer.InceptionV3().eval()(pictures / 255)[0].flatten(1))
 
