@@ -1,0 +1,100 @@
+"""The docs cannot drift: their commands run, and what they name exists."""
+
+import functools
+import re
+import shlex
+import shutil
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, TINY
+
+import evaluate
+import sample
+import scenes
+import train
+
+PAGES = [ROOT / "README.md", ROOT / "pretrained" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SCRIPTS = {path.stem for path in ROOT.glob("*.py")}
+COMMANDS = ["train", "sample", "evaluate", "metrics", "features", "run_folder"]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def help_of(module, capsys, cli):
+    with pytest.raises(SystemExit, match="0"):
+        cli(module, "--help")
+    return capsys.readouterr().out
+
+
+@pytest.fixture
+def examples(tiny_run, monkeypatch):
+    """The files that the docs speak of, with the tiny run in the shipped model's place."""
+    rows = [f"{number}.jpg,{text}" for number in range(8) for text in scenes.captions_of(number)]
+    for folder in map(Path, ("mine", "flickr8k", "coco")):
+        folder.mkdir()
+        for number in range(8):
+            scenes.draw(number).save(folder / f"{number}.jpg")
+        (folder / ("dataset_coco.json" if folder.name == "coco" else "captions.csv")).write_text(
+            "\n".join(["image,caption", *rows])
+        )
+    shutil.copy("mine/0.jpg", "x.jpg")
+    shutil.copytree(tiny_run, "pretrained")
+    Path("cache/scenes").mkdir(parents=True)
+    scenes.scene_file(scenes.SPLITS["val"][0])
+    for module in (sample, evaluate):
+        monkeypatch.setattr(module, "SHIPPED", tiny_run)
+    monkeypatch.setattr(sample, "load_run", lambda folder=tiny_run, _=None, load=sample.load_run: load(folder, "cpu"))
+    monkeypatch.setattr(train, "report", lambda *_: None)
+
+
+@each_page
+def test_the_commands_run_at_a_tiny_size(page, examples, cli):
+    small = {
+        "train": [*TINY, "--steps", 2],
+        "features": TINY[:7],
+        "metrics": ["--network", "random"],
+    }
+    ran = 0
+    for script, rest in re.findall(r"(?:python|torchrun \S+ \d) (\w+)\.py(.*)", "".join(blocks(page, "bash"))):
+        arguments, _, output = rest.partition(" > ")
+        printed = cli(script, *shlex.split(arguments, comments=True), *small.get(script, [])).out
+        if output:
+            Path(output).write_text(printed)
+        ran += 1
+    for code in blocks(page, "python"):
+        exec(code, {})
+    assert ran == len(re.findall(r"^[^#\n]*\w\.py", "".join(blocks(page, "bash")), re.MULTILINE))
+
+
+@each_page
+def test_every_function_test_file_and_link_exists(page):
+    text = page.read_text(encoding="utf-8")
+    tests = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/*.py"))
+    for name in re.findall(r"`([\w./]+)`", text):
+        module, *attributes = name.split(".")
+        if name.endswith(".py"):
+            assert (ROOT / name).is_file(), name
+        elif name.startswith("test_"):
+            assert f"def {name}(" in tests, name
+        elif module in SCRIPTS and attributes not in ([], ["json"], ["safetensors"]):
+            functools.reduce(getattr, attributes, import_module(module))
+    for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+    for name in re.findall(r"-m benchmarks\.(\w+)", text):
+        assert (ROOT / "benchmarks" / f"{name}.py").is_file(), name
+
+
+def test_every_flag_that_the_docs_name_exists(capsys, cli):
+    known = "".join(help_of(module, capsys, cli) for module in COMMANDS)
+    known += "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("benchmarks/*.py")) + "--nproc-per-node"
+    flags = functools.partial(re.findall, r"(?<![\w-])--[a-z][a-z-]*")
+    assert {flag for page in PAGES for flag in flags(page.read_text(encoding="utf-8"))} <= set(flags(known))
+
+
+def test_the_readme_lists_every_script():
+    assert set(re.findall(r"^\| `(\w+)\.py`", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE)) == SCRIPTS
