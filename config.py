@@ -64,20 +64,21 @@ class Config:
     # The GAN
     picture_size: int = setting(64, "side of a painting", choices=(32, 64, 128, 256))
     gan_width: int = setting(16, "channels at full size; they double at each halving", low=4)
-    gan_steps: int = setting(9000, "training steps of the GAN", low=1)
-    gan_warmup: float = setting(0.05, "share of them that reconstruct, with no discriminator", high=1)
+    gan_steps: int = setting(18_000, "training steps of the GAN", low=1)
+    gan_warmup: float = setting(0.025, "share of them that reconstruct, with no discriminator", high=1)
     gan_batch_size: int = setting(8, "pictures in a batch, in each process", low=1)
     generator_rate: float = setting(1e-3, "learning rate of the generator")
     discriminator_rate: float = setting(1e-3, "learning rate of the discriminator")
 
     # Decoding: the defaults of sample.py and evaluate.py for this run
-    caption_steps: int = setting(8, "mask-predict steps for a caption", low=1)
-    diversity: float = setting(0.5, "how far a word's logit drops for each earlier use")
-    fluency: float = setting(0.5, "weight of word pairs in choosing words; 0 picks each word alone")
+    caption_steps: int = setting(4, "mask-predict steps for a caption", low=1)
+    diversity: float = setting(0.6, "how far a word's logit drops for each earlier use")
+    fluency: float = setting(0.6, "weight of familiar phrases in choosing words; 0 picks each word alone")
+    grounding: float = setting(12.0, "how much the words that the photo alone suggests are favoured")
     caption_temperature: float = setting(0.0, "randomness of captions; 0 takes the likeliest words", high=100)
-    paint_steps: int = setting(8, "mask-predict steps for a picture", low=1)
-    paint_temperature: float = setting(1.0, "randomness of painting; 0 is the authors' arg-max")
-    guidance: float = setting(3.0, "how far painting leans from no prompt towards the prompt")
+    paint_steps: int = setting(4, "mask-predict steps for a picture", low=1)
+    paint_temperature: float = setting(0.9, "randomness of painting; 0 is the authors' arg-max")
+    guidance: float = setting(2.0, "how far painting leans from no prompt towards the prompt")
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
@@ -85,28 +86,22 @@ class Config:
 
 
 PRESETS = {
-    "scenes": Config(
-        backbone="resnet18", photo_size=128, clusters=256, pixel_weight=8.0, length=12,
-        width=96, seen_cells=32, feature_dropout=0.0, smoothing=0.0, unlikelihood=0.2,
-        transformer_steps=5000, paint_every=5, batch_size=16, learning_rate=3e-3,
-        gan_width=8, gan_steps=400, gan_warmup=0.7, diversity=0.2, paint_temperature=0.5, guidance=1.0,
-    ),
+    "scenes": Config(backbone="resnet18", photo_size=128, clusters=256, pixel_weight=8.0, length=12, width=96,
+                     seen_cells=32, feature_dropout=0.0, smoothing=0.0, unlikelihood=0.2, transformer_steps=5000,
+                     paint_every=5, batch_size=16, learning_rate=3e-3, gan_width=8, gan_steps=400, gan_warmup=0.7,
+                     caption_steps=8, diversity=0.2, grounding=0.0, paint_steps=8, paint_temperature=0.5, guidance=1.0),
     "laptop": Config(),
-    "gpu": Config(
-        weights="coco", clusters=4096, words=8000, layers=6, width=384, heads=6, seen_cells=CELLS, dropout=0.1,
-        transformer_steps=40_000, paint_every=2, batch_size=128, learning_rate=5e-4,
-        picture_size=128, gan_width=32, gan_steps=60_000, gan_batch_size=32,
-        generator_rate=4e-4, discriminator_rate=4e-4,
-    ),
-    "paper": Config(
-        weights="coco", clusters=10_000, pixel_weight=0.0, bert="bert-base", words=30_000,
-        layers=12, width=768, heads=12, attention="full", seen_cells=CELLS, dropout=0.1, feature_dropout=0.0,
-        smoothing=0.2, unlikelihood=5.0, spared_words=0, transformer_steps=200_000, paint_every=2, batch_size=256,
-        learning_rate=5e-5, weight_decay=0.01,
-        picture_size=256, gan_width=32, gan_steps=200_000, gan_warmup=0.0, gan_batch_size=32,
-        generator_rate=4e-4, discriminator_rate=1e-4,
-        caption_steps=20, diversity=0.0, fluency=0.0, paint_steps=4, paint_temperature=0.0, guidance=0.0,
-    ),
+    "gpu": Config(weights="coco", clusters=4096, words=8000, layers=6, width=384, heads=6, seen_cells=CELLS,
+                  dropout=0.1, transformer_steps=40_000, paint_every=2, batch_size=128, learning_rate=5e-4,
+                  picture_size=128, gan_width=32, gan_steps=60_000, gan_batch_size=32,
+                  generator_rate=4e-4, discriminator_rate=4e-4),
+    "paper": Config(weights="coco", clusters=10_000, pixel_weight=0.0, bert="bert-base", words=30_000,
+                    layers=12, width=768, heads=12, attention="full", seen_cells=CELLS, dropout=0.1,
+                    feature_dropout=0.0, smoothing=0.2, unlikelihood=5.0, spared_words=0, transformer_steps=200_000,
+                    paint_every=2, batch_size=256, learning_rate=5e-5, weight_decay=0.01, picture_size=256,
+                    gan_width=32, gan_steps=200_000, gan_warmup=0.0, gan_batch_size=32,
+                    generator_rate=4e-4, discriminator_rate=1e-4,
+                    caption_steps=20, diversity=0.0, fluency=0.0, grounding=0.0, paint_temperature=0.0, guidance=0.0),
 }  # fmt: skip
 # The settings that shape a run's weights, which fine-tuning therefore keeps.
 INHERITED = ("backbone", "weights", "photo_size", "clusters", "pixel_weight", "bert", "length", "layers", "width",

@@ -1,7 +1,4 @@
-"""Caption files on disk -> photos with their caption sets -> batches.
-
-One reader takes COCO's and Karpathy's JSON, the Flickr token file, tables and JSON lines.
-"""
+"""Caption files on disk -> photos with their caption sets -> batches. One reader takes every format."""
 
 import csv
 import hashlib
@@ -31,10 +28,9 @@ IMAGE_COLUMNS = ("image", "file_name", "filename", "image_name", "image_path", "
 CAPTION_COLUMNS = ("caption", "captions", "text", "comment", "description")
 FLICKR_LINE = re.compile(r"(?P<image>[^\t]+)#\d+\t(?P<caption>.*)")  # photo.jpg#0 <tab> caption
 # What to look for in a dataset's folder, in this order.
-CAPTION_FILES = (
-    "dataset_*.json", "annotations/captions_*.json", "captions_*.json", "Flickr8k.token.txt", "*.token",
-    "captions.*", "metadata.*", "results.csv", "*/metadata.*", "*.csv", "*.tsv", "*.jsonl", "*.json",
-)  # fmt: skip
+CAPTION_FILES = ("dataset_*.json", "annotations/captions_*.json", "captions_*.json", "Flickr8k.token.txt", "*.token",
+                 "captions.*", "metadata.*", "results.csv", "*/metadata.*", "*.csv", "*.tsv", "*.jsonl", "*.json")
+Dataset = dict[str, list["Photo"]]  # the photos of each split
 
 
 @dataclass
@@ -106,8 +102,7 @@ def read_json(path: Path, content: Any) -> Iterator[Photo]:
     elif "annotations" in content:  # COCO
         names = {str(image["id"]): image.get("file_name", str(image["id"])) for image in content["images"]}
         for annotation in content["annotations"]:
-            id = str(annotation["image_id"])
-            yield Photo(names.get(id, id), [annotation["caption"]], id=id)
+            yield Photo(names.get(id := str(annotation["image_id"]), id), [annotation["caption"]], id=id)
     else:  # Karpathy
         for image in content["images"]:
             name = "/".join(filter(None, [image.get("filepath"), image["filename"]]))
@@ -166,7 +161,7 @@ def locate(photos: list[Photo], root: Path) -> list[Photo]:
     return found
 
 
-def split_photos(photos: list[Photo], folder: Path) -> dict[str, list[Photo]]:
+def split_photos(photos: list[Photo], folder: Path) -> Dataset:
     """The dataset's own splits. Those that it lacks are held out by a hash of each photo's name."""
     listed = {
         name: file.name.removeprefix("Flickr_8k.").removesuffix("Images.txt")
@@ -175,7 +170,7 @@ def split_photos(photos: list[Photo], folder: Path) -> dict[str, list[Photo]]:
     }
     if listed and (unlisted := sum(photo.path.name not in listed for photo in photos)):
         note(f"{unlisted} photos are in none of the Flickr_8k.*Images.txt lists, skipped")
-    splits: dict[str, list[Photo]] = {name: [] for name in SPLITS}
+    splits: Dataset = {name: [] for name in SPLITS}
     for photo in photos:
         if split := listed.get(photo.path.name) if listed else photo.split.strip().lower() or "train":
             if SPLIT_ALIASES.get(split, split) not in splits:
@@ -191,14 +186,12 @@ def split_photos(photos: list[Photo], folder: Path) -> dict[str, list[Photo]]:
     return splits
 
 
-def load_dataset(config: Config) -> dict[str, list[Photo]]:
+def load_dataset(config: Config) -> Dataset:
     """The train, val and test photos of `config.data`, or of the built-in scenes."""
     limit = config.limit or None
     if not config.data:
-        return {
-            split: [Photo(str(n), scenes.captions_of(n), split, path=scenes.scene_file(n)) for n in numbers[:limit]]
-            for split, numbers in scenes.SPLITS.items()
-        }
+        return {split: [Photo(str(n), scenes.captions_of(n), split, path=scenes.scene_file(n)) for n in numbers[:limit]]
+                for split, numbers in scenes.SPLITS.items()}
     path = Path(config.data)
     folder = path if path.is_dir() else path.parent
     root = Path(config.images) if config.images else folder.parent if folder.name == "annotations" else folder
@@ -207,10 +200,7 @@ def load_dataset(config: Config) -> dict[str, list[Photo]]:
 
 
 def batch_indices(size: int, batch_size: int, number: int, seed: int) -> list[int]:
-    """This process's photos for batch `number`. Each epoch is a fresh shuffle of all `size` photos.
-
-    It depends on its arguments alone, so a resumed run sees the same batches as an unbroken one.
-    """
+    """This process's photos for batch `number`, from a fresh shuffle each epoch. It keeps no state, so runs resume."""
     start = (number * WORLD_SIZE + RANK) * batch_size
     epochs = range(start // size, (start + batch_size - 1) // size + 1)
     order = [torch.randperm(size, generator=torch.Generator().manual_seed(seed + 7919 * epoch)) for epoch in epochs]

@@ -12,16 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from config import CAPTIONS, CELLS, Config
+from config import CAPTIONS, CELLS
 from model import Cache
 from run_folder import Run
-from text import MASK, PAD, SEP, SPECIAL, UNK
+from text import MASK, PAD, SEP, UNK
 
 # (tokens, progress from 0 to 1) -> a guess for every token, the confidence in it, and how many to mask again
 Predict = Callable[[Tensor, float], tuple[Tensor, Tensor, Tensor]]
-CANDIDATES = 10  # words considered for each blank
-K = dict(small=0.0, rep=0.0, pri=0.0, left=0.0, padp=0.0, hist=1, cap=9, minlen=1)
-RETRIES = 10
+CANDIDATES = 16  # words considered for each blank
+RETRIES = 10  # attempts at a caption that differs from the earlier ones
 NEVER = -1e4  # the logit of a token that may not be chosen
 
 
@@ -45,9 +44,8 @@ class Dice:
     """Randomness of its own for each row of a batch, so that no result depends on the other rows."""
 
     def __init__(self, seed: int | tuple[int, ...], rows: Tensor) -> None:
-        self.device = rows.device
         seeds = [zlib.crc32(str((seed, row)).encode()) for row in rows.tolist()]
-        self.generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        self.device, self.generators = rows.device, [torch.Generator().manual_seed(seed) for seed in seeds]
 
     def normal(self, *shape: int) -> Tensor:
         return torch.stack([torch.randn(shape, generator=generator) for generator in self.generators]).to(self.device)
@@ -58,52 +56,37 @@ class Dice:
         return -(-uniform.to(self.device).clamp(min=1e-20).log()).log()
 
 
-def write_caption(
-    run: Run,
-    config: Config,
-    features: Tensor,
-    history: Tensor,
-    start: Tensor,
-    cache: Cache,
-    noise: Callable[[], Tensor] | None,
-) -> Tensor:
-    """Fill the masks of `start`, (B, L), given the photo and the `history`, (B, N, L): (B, steps, L)."""
+def photo_words(run: Run, features: Tensor, cache: Cache) -> Tensor:
+    """How far the photo alone speaks for or against each word, (B, V). Rare words tell most, so they count most."""
+    blank = torch.full((len(features), 1, run.config.length), MASK, device=run.device)
+    expected = run.transformer(features, blank, cache).float().softmax(1).unflatten(0, (len(features), -1)).sum(1)
+    rarity = (-torch.from_numpy(run.phrases.frequency).float().log() / 3 - 1.1).clamp(min=0)  # 0 for "a" and "in"
+    return rarity.to(run.device).square() * (expected.clamp(max=1) - 0.1)
+
+
+def write_caption(run: Run, features: Tensor, text: Tensor, bonus: Tensor, noise: Tensor, cache: Cache) -> Tensor:
+    """Fill the masks of the last caption of `text`, (B, N, L). `bonus` is (B, V). Returns (B, steps, L)."""
+    config, history, start = run.config, text[:, :-1], text[:, -1]
     # Unlikelihood has taught the model to avoid used words. `diversity` pushes further the same way.
-    used = torch.zeros(len(start), len(run.vocabulary.tokens), device=run.device)
-    used.scatter_add_(1, history.flatten(1), torch.ones_like(history.flatten(1), dtype=used.dtype))
-    used = used.clamp(max=K["cap"])
-    used[:, : len(SPECIAL) + 1] = 0
-    used[:, len(SPECIAL) + 1 : len(SPECIAL) + config.spared_words] *= K["small"]
-    bias = -config.diversity * used
-    bias[:, PAD] -= K["padp"]
-    bias[:, [SEP, UNK]] = NEVER
-    bias[(start != MASK).any(1), PAD] = NEVER  # a blank in the user's caption must get a word
+    used = torch.zeros_like(bonus).scatter_add_(1, history.flatten(1), (history != PAD).flatten(1).float())
+    bias = (bonus.clamp(max=0) - config.diversity * used)[:, None] + noise  # (B, L, V)
+    bias[:, :, [SEP, UNK]] = bias[:, 0, PAD] = NEVER
+    bias[(start != MASK).any(1), :, PAD] = NEVER  # a blank in the user's caption must get a word
 
     def predict(tokens: Tensor, progress: float) -> tuple[Tensor, Tensor, Tensor]:
-        masked = tokens == MASK
-        photo, place = masked.nonzero(as_tuple=True)
-        logits = (
-            run.transformer(
-                features, torch.cat([history if K["hist"] else history[:, :0], tokens[:, None]], dim=1), cache
-            )
-            + bias[photo]
-        )
-        logits[place < K["minlen"], PAD] = NEVER
-        if noise:
-            logits += noise()[masked]
+        masked, scores = tokens == MASK, torch.full_like(bias, NEVER)
+        logits = run.transformer(features, torch.cat([history, tokens[:, None]], dim=1), cache)
+        scores[masked] = (logits + bias[masked]).log_softmax(1)
+        # A word that the caption still lacks gets its bonus once, in the blank where it fits best.
+        lacking = bonus.clamp(min=0).scatter(1, tokens.clamp(min=0), 0)
+        scores = (scores + lacking[:, None] * (scores == scores.amax(1, keepdim=True))).log_softmax(2)
         # A blank's candidates are padding and its likeliest words. A settled word's are itself.
-        top = F.pad(logits.topk(min(CANDIDATES, logits.shape[1])).indices, (0, 1), value=PAD)
-        ids = tokens[..., None].repeat(1, 1, top.shape[1]).masked_scatter(masked[..., None], top)
-        scores = torch.zeros(ids.shape, device=run.device).masked_scatter(
-            masked[..., None], logits.log_softmax(1).gather(1, top)
-        )
-        choice = (
-            run.pairs.best_row(ids, scores, config.fluency, history, K["rep"] * config.diversity)
-            if config.fluency
-            else scores.argmax(2)
-        )
-        guess, certainty = ids.gather(2, choice[..., None])[..., 0], scores.gather(2, choice[..., None])[..., 0]
-        certainty = certainty - K["left"] * torch.arange(guess.shape[1])
+        top = F.pad(scores.topk(min(CANDIDATES, scores.shape[2])).indices, (0, 1), value=PAD)
+        ids = torch.where(masked[..., None], top, tokens[..., None])
+        guess = ids[..., 0]
+        if config.fluency:
+            guess = run.phrases.best_row(ids, scores.gather(2, ids), config.fluency, history, config.diversity)
+        certainty = scores.gather(2, guess[..., None])[..., 0]
         # Padding is always the surest guess. Settled first, it would shrink every caption to five words,
         # so it is masked again each time, and the schedule counts words alone.
         padding, words = (guess == PAD) & masked, (guess != PAD) & (start == MASK)
@@ -114,31 +97,26 @@ def write_caption(
 
 
 @torch.inference_mode()
-def write_captions(run: Run, config: Config, features: Tensor, given: Tensor, starts: Tensor, seed: int) -> Tensor:
+def write_captions(run: Run, features: Tensor, given: Tensor, starts: Tensor, seed: int) -> Tensor:
     """One caption after another, each seeing the latest four: (B, n, steps, L).
 
     `features` is (B, 64, F). `given`, (B, any, L), are captions to differ from, and `starts`,
     (B, n, L), are the captions to write: all masks, unless the user gave some of the words.
     """
-    text, traces = given, []
-    cache: Cache = []
+    config, text, traces, cache = run.config, given, [], Cache()
+    bonus = torch.zeros(len(text), len(run.vocabulary.tokens), device=run.device)
+    bonus = config.grounding * photo_words(run, features, cache) if config.grounding else bonus
     photos = features.mean(1).argmax(1)  # a number for each photo's dice
-    for index, start in enumerate(starts.unbind(1)):
-        if text.shape[1] >= CAPTIONS:
-            cache.clear()  # the window has moved
-        rows = torch.ones(len(text), dtype=torch.bool, device=run.device)
-        trace = start[:, None].repeat(1, config.caption_steps, 1)
+    for index, start in enumerate(starts.split(1, dim=1)):
+        window = torch.cat([text[:, 1 - CAPTIONS :], start], dim=1)
+        rows, trace = torch.ones_like(photos, dtype=torch.bool), start.repeat(1, config.caption_steps, 1)
         # A caption that comes out equal to an earlier one is written again, with more randomness each time.
         for attempt in range(RETRIES + 1 if config.diversity else 1):
-            temperature, dice = config.caption_temperature + 0.2 * attempt, Dice((seed, index, attempt), photos[rows])
-            shape = (config.length, len(run.vocabulary.tokens))
-            noise = (lambda: temperature * dice.gumbel(*shape)) if temperature else None
-            history = text[rows, 1 - CAPTIONS :]
-            trace[rows] = write_caption(
-                run, config, features[rows], history, start[rows], [] if attempt else cache, noise
-            )
-            rows = (trace[:, -1:] == text).all(2).any(1) & (start == MASK).all(1)
-            if not rows.any():
+            heat, dice = config.caption_temperature + 0.2 * attempt, Dice((seed, index, attempt), photos[rows])
+            noise = heat * dice.gumbel(config.length, bonus.shape[1]) if heat else bonus.new_zeros(config.length, 1)
+            valid = cache if text.shape[1] < CAPTIONS and not attempt else []  # unless the window or the rows moved
+            trace[rows] = write_caption(run, features[rows], window[rows], bonus[rows], noise, valid)
+            if not (rows := (trace[:, -1:] == text).all(2).any(1) & (start[:, 0] == MASK).all(1)).any():
                 break
         text = torch.cat([text, trace[:, -1:]], dim=1)
         traces.append(trace)
@@ -146,11 +124,9 @@ def write_captions(run: Run, config: Config, features: Tensor, given: Tensor, st
 
 
 @torch.inference_mode()
-def paint_cells(run: Run, config: Config, text: Tensor, dice: Dice) -> Tensor:
+def paint_cells(run: Run, text: Tensor, dice: Dice) -> Tensor:
     """Captions (B, N, L) -> visual tokens at every step, (B, steps, 64)."""
-    temperature = config.paint_temperature
-    prompted: Cache = []
-    unprompted: Cache = []
+    config, temperature, prompted, unprompted = run.config, run.config.paint_temperature, Cache(), Cache()
 
     def predict(cells: Tensor, progress: float) -> tuple[Tensor, Tensor, Tensor]:
         masked = cells == MASK

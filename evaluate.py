@@ -32,7 +32,7 @@ def caption_all(run: Run, files: list[Path]) -> list[list[str]]:
     for start in tqdm(range(0, len(files), BATCH), "captions", delay=2, leave=False):
         features = cached(files[start : start + BATCH], "features").to(run.device)
         masks = torch.full((len(features), CAPTIONS, run.config.length), MASK, device=run.device)
-        text = write_captions(run, run.config, features, masks[:, :0], masks, seed=0)[:, :, -1]
+        text = write_captions(run, features, masks[:, :0], masks, seed=0)[:, :, -1]
         captions += [[run.vocabulary.decode(ids) for ids in photo] for photo in text.tolist()]
     return captions
 
@@ -44,7 +44,7 @@ def paint_all(run: Run, photos: list[Photo], count: int) -> Tensor:
         prompts = [[run.vocabulary.encode(text) for text in p.captions[:count]] for p in photos[start : start + BATCH]]
         text = torch.stack([pad(prompt, run.config.length, rows=count) for prompt in prompts]).to(run.device)
         dice = Dice(0, text)
-        pictures.append((255 * render(run, paint_cells(run, run.config, text, dice)[:, -1], dice)).round().byte().cpu())
+        pictures.append((255 * render(run, paint_cells(run, text, dice)[:, -1], dice)).round().byte().cpu())
     return torch.cat(pictures)
 
 

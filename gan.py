@@ -1,7 +1,4 @@
-"""Visual tokens -> pixels: a generator after X-LXMERT's, its discriminator, and their losses.
-
-Pictures are (B, 3, S, S) from 0 to 1, and `cells` are visual tokens, (B, 64).
-"""
+"""Visual tokens -> pixels: a generator after X-LXMERT's, its discriminator, and their losses."""
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +8,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 from config import GRID, Config
 from features import PATCH
 
+# Pictures are (B, 3, S, S) from 0 to 1, and `cells` are visual tokens, (B, 64).
 Views = list[Tensor]  # pictures, and what the first three stages of a frozen ResNet-18 make of them
 
 
@@ -70,9 +68,8 @@ class Generator(nn.Module):
         super().__init__()
         widths = channels(config)[::-1]
         self.codes, self.patches = nn.Buffer(codes.clone()), nn.Buffer(patches.clone())
-        self.read = nn.Sequential(
-            nn.Conv2d(codes.shape[1], widths[0], 1), nn.Conv2d(widths[0], widths[0], 3, padding=1), nn.LeakyReLU(0.2)
-        )
+        narrow, spread = nn.Conv2d(codes.shape[1], widths[0], 1), nn.Conv2d(widths[0], widths[0], 3, padding=1)
+        self.read = nn.Sequential(narrow, spread, nn.LeakyReLU(0.2))
         self.blocks = nn.ModuleList(UpBlock(a, b, widths[0]) for a, b in zip(widths, widths[1:], strict=False))
 
     def forward(self, cells: Tensor, noise: Tensor) -> Tensor:
@@ -112,10 +109,8 @@ def distance(ours: list[Tensor], theirs: list[Tensor]) -> Tensor:
 def discriminator_losses(discriminator: nn.Module, real: Views, fake: Views, cells: Tensor) -> dict[str, Tensor]:
     realness, logits, _ = discriminator([torch.cat([a, b.detach()]) for a, b in zip(real, fake, strict=True)])
     of_real, of_fake = realness.chunk(2)
-    return {
-        "d_hinge": F.relu(1 - of_real).mean() + F.relu(1 + of_fake).mean(),
-        "d_tokens": F.cross_entropy(logits.chunk(2)[0], cells.flatten()),
-    }
+    hinge = F.relu(1 - of_real).mean() + F.relu(1 + of_fake).mean()
+    return {"d_hinge": hinge, "d_tokens": F.cross_entropy(logits.chunk(2)[0], cells.flatten())}
 
 
 def generator_losses(discriminator: nn.Module | None, real: Views, fake: Views, cells: Tensor) -> dict[str, Tensor]:
@@ -124,9 +119,5 @@ def generator_losses(discriminator: nn.Module | None, real: Views, fake: Views, 
     if discriminator is None:
         return {"perceptual": perceptual, "pixels": 10 * F.l1_loss(fake[0], real[0])}
     realness, logits, hidden = discriminator(fake)
-    return {
-        "perceptual": perceptual,
-        "hinge": -realness.mean(),
-        "matching": 10 * distance(hidden, discriminator(real)[2]),
-        "tokens": F.cross_entropy(logits, cells.flatten()),
-    }
+    matching, tokens = 10 * distance(hidden, discriminator(real)[2]), F.cross_entropy(logits, cells.flatten())
+    return {"perceptual": perceptual, "hinge": -realness.mean(), "matching": matching, "tokens": tokens}

@@ -174,10 +174,10 @@ def caption_losses(model: nn.Module, features: Tensor, text: Tensor, config: Con
     logits, targets = model(features, text.masked_fill(hidden, MASK)).float(), text[hidden]
     likelihood = F.cross_entropy(logits, targets, ignore_index=UNK, label_smoothing=config.smoothing)
 
-    # Used words: those on view in the earlier captions, and the others of the same caption.
+    # Used words: those on view in this caption and the earlier ones. Its hidden words are not used yet:
+    # to count them would teach the model to avoid exactly the words that fit the photo.
     photo, caption, _ = hidden.nonzero(as_tuple=True)
-    used, caption = text[photo], caption[:, None, None]  # (M, N, L)
-    counted = ((order < caption) & ~hidden[photo]) | (order == caption)
+    used, counted = text[photo], (order <= caption[:, None, None]) & ~hidden[photo]  # (M, N, L)
     # Ids go by frequency. Padding is spared too, or the loss would fight the end of a caption.
     counted &= (used != targets[:, None, None]) & (used >= len(SPECIAL) + config.spared_words)
     return likelihood, unlikelihood(logits, used.flatten(1), counted.flatten(1))

@@ -1,28 +1,35 @@
-"""A run: everything that sampling needs but the backbone's weights, and the folder that holds it.
+"""A run, and all that is read from or written to its folder: settings, weights, checkpoints and logs.
 
 `python run_folder.py RUN DESTINATION` copies one in half precision and without checkpoints, as `pretrained/` is.
 """
 
 import json
+import time
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from tqdm import tqdm
 
 from config import Config
-from console import InputError, Parser, choose_device, command, failing_as
+from console import RANK, WORLD_SIZE, InputError, Parser, choose_device, command, failing_as, note
 from features import Backbone, Codebook, grid_backbone
 from files import write, write_tensors
 from gan import Generator
 from model import Transformer
-from pairs import WordPairs
+from phrases import Phrases
 from text import Vocabulary
 
 FORMAT = 1
+SAVE_SECONDS = 60
 SHIPPED = Path(__file__).parent / "pretrained"
 
 
@@ -32,7 +39,7 @@ class Run:
     config: Config
     device: torch.device
     vocabulary: Vocabulary
-    pairs: WordPairs
+    phrases: Phrases
     codebook: Codebook
     transformer: Transformer
     generator: Generator | None  # None until the GAN has been trained
@@ -80,7 +87,7 @@ def save_run(run: Run, folder: Path, dtype: torch.dtype = torch.float32) -> None
     """The Transformer goes last: once it is there, the folder can be loaded."""
     write_config(folder, run.config)
     write(folder / "vocabulary.json", json.dumps(run.vocabulary.spelling).encode())
-    parts = {"pairs": {"counts": run.pairs.counts.int()}, "codebook": vars(run.codebook)}
+    parts = {"phrases": {"triples": run.phrases.triples.int()}, "codebook": vars(run.codebook)}
     parts |= {"generator": run.generator.state_dict()} if run.generator else {}
     for name, tensors in (parts | {"transformer": run.transformer.state_dict()}).items():
         tensors = {key: tensor.to(dtype) if tensor.is_floating_point() else tensor for key, tensor in tensors.items()}
@@ -93,8 +100,8 @@ def load_run(folder: str | Path = SHIPPED, device: str | None = None) -> Run:
     config = read_config(folder)
     with reading(path := folder / "vocabulary.json"):
         vocabulary = Vocabulary(json.loads(path.read_bytes()))
-    with reading(path := folder / "pairs.safetensors"):
-        pairs = WordPairs(read_tensors(path)["counts"].long())
+    with reading(path := folder / "phrases.safetensors"):
+        phrases = Phrases(read_tensors(path)["triples"].long(), len(vocabulary.tokens))
     with reading(path := folder / "codebook.safetensors"):
         codebook = Codebook(**read_tensors(path))
     with reading(path := folder / "transformer.safetensors"):
@@ -106,7 +113,7 @@ def load_run(folder: str | Path = SHIPPED, device: str | None = None) -> Run:
         with reading(path):
             generator = Generator(config, codes, codebook.patches).to(where).eval()
             generator.load_state_dict(read_tensors(path))
-    return Run(folder, config, where, vocabulary, pairs, codebook, transformer.to(where).eval(), generator)
+    return Run(folder, config, where, vocabulary, phrases, codebook, transformer.to(where).eval(), generator)
 
 
 def newest_run(pattern: str = "*") -> Path | None:
@@ -119,6 +126,73 @@ def require_empty(folder: Path, advice: str) -> None:
         raise InputError(f"{folder}: this is a file, and a run needs a folder")
     if any(folder.glob("[!.]*")):
         raise InputError(f"{folder}: not empty, and a run is never overwritten; {advice}")
+
+
+class Stage:
+    """`for step in stage:` gives the steps still to do, and saves `parts` as it goes. Sampling loads `parts[name]`."""
+
+    def __init__(self, run: Run, name: str, steps: int, **parts: nn.Module | Optimizer) -> None:
+        self.folder, self.seed, self.name, self.parts = run.folder, run.config.seed, name, parts
+        self.checkpoint = run.folder / f"{name}.checkpoint.safetensors"
+        self.step, self.steps, self.log = 0, min(steps, run.config.steps or steps), ""
+        self.recent: dict[str, list[float]] = defaultdict(list)
+        if not self.checkpoint.exists():
+            return
+        with reading(self.checkpoint):
+            states: dict[str, dict[int, dict[str, Tensor]]] = {part: defaultdict(dict) for part in parts}
+            for path, tensor in read_tensors(self.checkpoint).items():
+                part, index, key = path.split("/")
+                states[part][int(index)][key] = tensor
+            for part, holder in parts.items():
+                optimizer = isinstance(holder, Optimizer)
+                holder.load_state_dict(holder.state_dict() | {"state": states[part]} if optimizer else states[part][0])
+            metadata = safe_open(self.checkpoint, "pt").metadata()
+            self.step, self.log = int(metadata["step"]), metadata["log"]
+        note(f"{name}: {self.step} of {self.steps} steps were already done")
+
+    def __iter__(self) -> Iterator[int]:
+        saved, todo = time.monotonic(), range(self.step, self.steps)
+        for step in (bar := tqdm(todo, self.name, self.steps, initial=self.step, disable=RANK > 0, mininterval=1)):
+            # Seeded by its number, a step does the same whether or not the run was interrupted.
+            torch.manual_seed((self.seed + 1) * 1_000_003 + step * WORLD_SIZE + RANK)
+            yield step
+            self.step = step + 1
+            if self.step % max(1, self.steps // 100) == 0 or self.step == self.steps:
+                means = {name: round(sum(values) / len(values), 3) for name, values in self.recent.items()}
+                self.log += json.dumps({"step": self.step, **means}) + "\n"
+                self.recent.clear()
+                bar.set_postfix(means, refresh=False)
+            if self.step < self.steps and time.monotonic() - saved > SAVE_SECONDS:
+                self.save()
+                saved = time.monotonic()
+        self.save()
+
+    def total(self, losses: dict[str, Tensor]) -> Tensor:
+        """Log the losses, and return their sum."""
+        values = torch.stack([loss.float() for loss in losses.values()])
+        means = values.detach() / WORLD_SIZE
+        if WORLD_SIZE > 1:
+            torch.distributed.all_reduce(means)  # so that every process stops if one of them must
+        self.require_finite(f"the {' or '.join(losses)} loss", [means])
+        for name, value in zip(losses, means.tolist(), strict=True):
+            self.recent[name].append(value)
+        return values.sum()
+
+    def require_finite(self, what: str, tensors: list[Tensor]) -> None:
+        if not all(tensor.isfinite().all() for tensor in tensors):
+            where = f"{self.folder}: {what} became NaN or infinite at {self.name} step {self.step}"
+            raise InputError(f"{where}; the last good save is kept; try a lower learning rate")
+
+    def save(self) -> None:
+        tensors: dict[str, Tensor] = {}
+        for part, holder in self.parts.items():
+            groups = holder.state_dict()["state"] if isinstance(holder, Optimizer) else {0: holder.state_dict()}
+            tensors |= {f"{part}/{i}/{key}": value for i, group in groups.items() for key, value in group.items()}
+        self.require_finite("a weight", list(tensors.values()))
+        if RANK == 0:
+            write_tensors(self.checkpoint, tensors, {"step": str(self.step), "log": self.log})
+            write_tensors(self.folder / f"{self.name}.safetensors", self.parts[self.name].state_dict())
+            write(self.folder / f"{self.name}.log.jsonl", self.log.encode())
 
 
 @command()

@@ -35,7 +35,7 @@ PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
 
 def caption(run: Run, image: Image.Image, n: int = 5, *, given: Sequence[str] = (), seed: int = 0) -> list[str]:
     """`n` captions that differ from each other and from `given`. If those hold a [MASK], they are filled in instead."""
-    return caption_photos(run, [to_pixels(to_rgb(image), run.config.photo_size)], n, given, seed)[0]
+    return describe(run, [to_pixels(to_rgb(image), run.config.photo_size)], n, given, seed, trace=False)[0]
 
 
 def paint(run: Run, captions: str | Sequence[str], *, seed: int = 0) -> Image.Image:
@@ -63,9 +63,7 @@ def note_losses(run: Run, captions: Sequence[str]) -> None:
         note(f"{cut} captions are longer than {run.config.length} tokens, and are cut")
 
 
-def caption_photos(
-    run: Run, pixels: list[Tensor], n: int, given: Sequence[str], seed: int, trace: bool = False
-) -> list[list[str]]:
+def describe(run: Run, pixels: list[Tensor], n: int, given: Sequence[str], seed: int, trace: bool) -> list[list[str]]:
     run.require("i2t")
     text = encode(run, given, blanks=True)
     blanked = (text == MASK).any(1)
@@ -75,7 +73,7 @@ def caption_photos(
     starts = text[blanked] if templates else torch.full((n, run.config.length), MASK, device=run.device)
     features = run.backbone.grid(torch.stack(pixels)).float()
     history, batch = text[~blanked].repeat(len(pixels), 1, 1), starts.repeat(len(pixels), 1, 1)
-    steps = write_captions(run, run.config, features, history, batch, seed)  # (B, n, steps, L)
+    steps = write_captions(run, features, history, batch, seed)  # (B, n, steps, L)
     for states in steps.flatten(0, 1).tolist() if trace else []:
         for step, ids in enumerate(states, 1):
             note(f"step {step:>2}: {run.vocabulary.decode(ids).replace('[MASK]', '_')}")
@@ -96,7 +94,7 @@ def paint_steps(run: Run, captions: Sequence[str], seed: int) -> tuple[Tensor, T
         raise InputError(f"a painting takes one to {CAPTIONS} captions, not {len(captions)}")
     text = encode(run, captions)[None]
     dice = Dice(seed, text)
-    cells = paint_cells(run, run.config, text, dice)
+    cells = paint_cells(run, text, dice)
     return cells[0], render(run, cells[:, -1], dice)[0]
 
 
@@ -110,7 +108,7 @@ def caption_files(run: Run, args: argparse.Namespace) -> None:
         opened = open_photos(files[start : start + 32]) if len(files) > 1 else [(files[0], open_photo(files[0]))]
         batch = [(file, to_pixels(image, run.config.photo_size)) for file, image in opened]
         pixels, done = [photo for _, photo in batch], done + len(batch)
-        results = caption_photos(run, pixels, args.n or CAPTIONS, args.text, args.seed, args.trace) if batch else []
+        results = describe(run, pixels, args.n or CAPTIONS, args.text, args.seed, args.trace) if batch else []
         for (file, _), captions in zip(batch, results, strict=True):
             plain = "\n  ".join([f"{file}:", *captions]) if len(files) > 1 else "\n".join(captions)
             print(json.dumps({"image": str(file), "captions": captions}) if args.json else plain, flush=True)

@@ -15,10 +15,8 @@ from files import hub_file
 SPECIAL = ("[PAD]", "[SEP]", "[UNK]")
 PAD, SEP, UNK = range(3)
 MASK = -1  # a hidden word or cell. It is in neither vocabulary, so it can never be predicted
-BERTS = {
-    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "embeddings.word_embeddings.weight"),
-    "bert-base": ("google-bert/bert-base-uncased", "bert.embeddings.word_embeddings.weight"),
-}
+BERTS = {"minilm": ("sentence-transformers/all-MiniLM-L6-v2", "embeddings.word_embeddings.weight"),
+         "bert-base": ("google-bert/bert-base-uncased", "bert.embeddings.word_embeddings.weight")}
 
 
 def split_words(caption: str) -> list[str]:
@@ -29,16 +27,13 @@ def split_words(caption: str) -> list[str]:
 
 
 def word_pieces(word: str, known: dict[str, int]) -> list[str]:
-    """WordPiece: take the longest known piece, again and again. "snowboarder" -> snow ##board ##er.
-
-    A word that cannot be spelled that way becomes a token of its own.
-    """
+    """WordPiece: take the longest known piece, again and again. "snowboarder" -> snow ##board ##er."""
     pieces, start = [], 0
     while start < len(word):
         prefix = "##" if start else ""
         end = next((end for end in range(len(word), start, -1) if prefix + word[start:end] in known), None)
         if end is None:
-            return [word]
+            return [word]  # it cannot be spelled, so it becomes a token of its own
         pieces.append(prefix + word[start:end])
         start = end
     return pieces

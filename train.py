@@ -23,13 +23,12 @@ from torch import Tensor, nn
 import gan
 from config import CELLS, INHERITED, Config, add_settings, chosen_settings
 from console import RANK, WORLD_SIZE, InputError, Parser, choose_device, command, note
-from data import Photo, batch_indices, caption_batch, load_dataset
+from data import Dataset, Photo, batch_indices, caption_batch, load_dataset
 from evaluate import report
 from features import Backbone, Codebook, cached, extract
 from model import Transformer, caption_losses, paint_loss, reduce
-from pairs import WordPairs, count_pairs
-from run_folder import Run, load_run, newest_run, read_config, require_empty, save_run, write_config
-from stage import Stage
+from phrases import Phrases, count_triples
+from run_folder import Run, Stage, load_run, newest_run, read_config, require_empty, save_run, write_config
 from text import Vocabulary
 
 
@@ -62,11 +61,13 @@ def train_transformer(run: Run, train: Examples, val: Examples, compile: bool = 
     stage = Stage(run, "transformer", config.transformer_steps, transformer=model, optimizer=optimizer)
     network = parallel(model, compile, find_unused_parameters=True)  # each direction leaves some weights idle
     tasks = ["i2t"] * (config.paint_every - 1) + ["t2i"] if config.task == "both" else [config.task]
+    warmup = max(1, stage.steps // 20)  # the learning rate rises for 5% of the steps, then falls along a cosine
 
     for step in stage:
         model.train()
+        cosine = (1 + math.cos(math.pi * (step - warmup) / max(1, stage.steps - warmup))) / 2
         for group in optimizer.param_groups:
-            group["lr"] = config.learning_rate * schedule(step, stage.steps)
+            group["lr"] = config.learning_rate * ((step + 1) / warmup if step < warmup else cosine)
         task = tasks[step % len(tasks)]
         for batch in range(step * config.accumulate, (step + 1) * config.accumulate):
             indices = batch_indices(len(train.files), config.batch_size, batch, config.seed)
@@ -121,12 +122,6 @@ def train_gan(run: Run, train: Examples, compile: bool = False) -> None:
             old.lerp_(new, max(0.002, 20 / (step + 20)))
 
 
-def schedule(step: int, steps: int) -> float:
-    """The share of the peak learning rate: a warm-up over the first 5% of the steps, then a cosine."""
-    warmup = max(1, steps // 20)
-    return (step + 1) / warmup if step < warmup else (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
-
-
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
     optimizer.zero_grad()
     loss.backward()
@@ -148,7 +143,7 @@ def parallel(module: nn.Module, compile: bool, find_unused_parameters: bool = Fa
 
 
 def start_run(folder: Path, config: Config, photos: list[Photo], files: list[Path], device: torch.device) -> None:
-    """Save an untrained run: vocabulary, word pairs, codebook and Transformer. With --init, grow that run's."""
+    """Save an untrained run: vocabulary, phrases, codebook and Transformer. With --init, grow that run's."""
     torch.manual_seed(config.seed)
     parent = load_run(config.init, "cpu") if config.init else None
     captions = [caption for photo in photos for caption in photo.captions]
@@ -156,12 +151,11 @@ def start_run(folder: Path, config: Config, photos: list[Photo], files: list[Pat
     encoded = [vocabulary.encode(caption) for caption in captions]
     if cut := sum(len(ids) > config.length for ids in encoded):
         note(f"{cut} of {len(captions)} captions are longer than {config.length} tokens, and are cut")
-    counts = count_pairs(encoded)
     words = reduce(vocabulary.embeddings(config.bert), config.width)
+    phrases = Phrases(torch.cat([count_triples(encoded), *([parent.phrases.triples] if parent else [])]), len(words))
     codebook, generator = (parent.codebook, parent.generator) if parent else (Codebook.fit(files, config, device), None)
     model = Transformer(config, words, reduce(codebook.centroids, config.width), cached(files[:1], "features").shape[2])
-    frequency = 1 + counts[:, 1].bincount(counts[:, 2].float(), minlength=len(words))
-    model.word_bias.data = (frequency / frequency.mean()).log()  # start by guessing the common words
+    model.word_bias.data = torch.from_numpy(phrases.frequency / phrases.frequency.mean()).float().log()  # a head start
     if parent:
         # New words start where the old words' path from BERT to their trained embeddings would put them.
         state, old = parent.transformer.state_dict(), len(parent.vocabulary.tokens)
@@ -169,13 +163,10 @@ def start_run(folder: Path, config: Config, photos: list[Photo], files: list[Pat
         state["words"] = torch.cat([state["words"], words[old:] @ path])
         state["word_bias"] = torch.cat([state["word_bias"], model.word_bias.data[old:]])
         model.load_state_dict(state)
-        counts = torch.cat([parent.pairs.counts, counts])
-    save_run(Run(folder, config, device, vocabulary, WordPairs(counts), codebook, model, generator), folder)
+    save_run(Run(folder, config, device, vocabulary, phrases, codebook, model, generator), folder)
 
 
-def prepare(
-    folder: Path, config: Config, dataset: dict[str, list[Photo]], device: torch.device
-) -> tuple[Run, Examples, Examples]:
+def prepare(folder: Path, config: Config, dataset: Dataset, device: torch.device) -> tuple[Run, Examples, Examples]:
     """The run, and its training and validation examples. What is already on disk is not done again."""
     if RANK == 0:
         write_config(folder, config)
@@ -194,7 +185,7 @@ def prepare(
     return run, examples(photos, files), examples(*extract(dataset["val"][:200], config, device))
 
 
-def plan(args: argparse.Namespace) -> tuple[Path, Config, dict[str, list[Photo]]]:
+def plan(args: argparse.Namespace) -> tuple[Path, Config, Dataset]:
     """The run's folder, settings and photos. Whatever can be refused is refused here, before any long work."""
     base, given = chosen_settings(args)
     data = Path(given.get("data", "scenes"))

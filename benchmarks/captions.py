@@ -43,8 +43,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/captions"), help="(default: runs/captions)")
     args = parser.parse_args()
     flags = ["--task", "i2t", "--data", args.data, "--transformer-steps", args.steps, "--limit", args.limit]
-    baseline = tuned(trained(args.out / "baseline", *flags, "--unlikelihood", 0), diversity=0)
-    method = tuned(trained(args.out / "unlikelihood", *flags, "--unlikelihood", 5), diversity=0)
+    baseline = tuned(trained(args.out / "baseline", *flags, "--unlikelihood", 0), diversity=0, grounding=0)
+    method = tuned(trained(args.out / "unlikelihood", *flags, "--unlikelihood", 5), diversity=0, grounding=0)
     shipped, dataset = load_run(device="cpu"), load_dataset(baseline.config)
     photos, files = extract(dataset["test"], baseline.config, baseline.device)
     references = [[ptb_tokenize(text) for text in photo.captions] for photo in photos]
@@ -78,19 +78,22 @@ def main() -> None:
     plain = score("baseline", baseline)
     sampled = score(f"baseline at temperature {heat:.2f}", tuned(baseline, caption_temperature=heat))
     paper = score("unlikelihood 5", method)
-    pushed = score("baseline, default `--diversity`", tuned(baseline, diversity=shipped.config.diversity))
-    score("baseline, `--fluency 0`", tuned(baseline, fluency=0))
-    score("unlikelihood 5, `--fluency 0`", tuned(method, fluency=0))
+    dials = {name: getattr(shipped.config, name) for name in ("diversity", "grounding")}
+    score("baseline, default `--grounding`", tuned(baseline, grounding=dials["grounding"]))
+    pushed = score("baseline, default `--grounding` and `--diversity`", tuned(baseline, **dials))
+    score("unlikelihood 5, default `--grounding` and `--diversity`", tuned(method, **dials))
 
     header("shipped model", *columns)
     default, steps = shipped.config.diversity, shipped.config.caption_steps
     ours = score("default", shipped)
     score("shown the wrong photo", shipped, files[1:] + files[:1])
+    score("`--grounding 0`", tuned(shipped, grounding=0))
+    score("`--fluency 0`", tuned(shipped, fluency=0))
     dial = [score(f"`--diversity {x:g}`", tuned(shipped, diversity=x)) for x in (0, default / 2, default * 2)]
     by_steps = [(k, score(f"`--steps {k}`", tuned(shipped, caption_steps=k))[1]) for k in (1, 2, 4, 8) if k != steps]
     lines = {"shipped": sorted([ours, *dial]), "unlikelihood": [plain, paper], "temperature": [plain, sampled]}
     plots = [
-        figures.plot("average CIDEr-D by Div-2", lines | {"diversity alone": [plain, pushed]}),
+        figures.plot("average CIDEr-D by Div-2", lines | {"decoding alone": [plain, pushed]}),
         figures.plot("average CIDEr-D by steps", {"shipped": sorted([(steps, ours[1]), *by_steps])}),
     ]
     write_image(args.out / "trade-off.png", figures.row(plots))

@@ -97,7 +97,7 @@ def main() -> None:
     cells, captions = run.codebook.tokens(files, run.device), caption(run, scene)
 
     masks = torch.full((1, CAPTIONS, run.config.length), MASK)
-    steps = write_captions(run, run.config, features, masks[:, :0], masks, 0)[0, 0].tolist()
+    steps = write_captions(run, features, masks[:, :0], masks, 0)[0, 0].tolist()
     lines = [f"step {k}:  {run.vocabulary.decode(ids).replace('[MASK]', '_')}" for k, ids in enumerate(steps, 1)]
     truth = scenes.make_scene(int(photos[0].name))
     history = truth.describe(next(iter(truth.objects)), scenes.PHRASES[0])

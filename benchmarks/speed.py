@@ -56,10 +56,10 @@ def decoding(run: Run, photo: Photo) -> None:
     features, masks = run.backbone.grid(pixels).float(), torch.full((1, CAPTIONS, run.config.length), MASK)
 
     def writing(run: Run) -> Callable[[], torch.Tensor]:
-        return lambda: write_captions(run, run.config, features, masks[:, :0], masks, 0)
+        return lambda: write_captions(run, features, masks[:, :0], masks, 0)
 
     authors = deepcopy(run)
-    authors.config = replace(run.config, attention="full", caption_steps=20, fluency=0, diversity=0)
+    authors.config = replace(run.config, attention="full", caption_steps=20, fluency=0, diversity=0, grounding=0)
     authors.transformer.config = authors.config
     ours, lengths = seconds(writing(run), 21), (writing(run)()[0, :, -1] != PAD).sum(1).tolist()
     compare("five captions", ours, "the authors' 100 passes, nothing cached", seconds(writing(authors), 7))

@@ -79,6 +79,13 @@ def test_negatives_are_the_used_words_but_never_padding_the_target_or_later_word
     assert [loss.item() for loss in losses] == pytest.approx([math.log(20), -negatives * math.log(19 / 20)], abs=1e-4)
 
 
+def test_a_hidden_word_of_the_same_caption_is_not_a_negative(monkeypatch):
+    text = torch.tensor([[[7, 8, 9, PAD, PAD, PAD]]])
+    monkeypatch.setattr("model.random_mask", lambda *_, **__: text >= 8)
+    loss = caption_losses(Spy(), torch.zeros(1, 64, 8), text, CONFIG)[1]
+    assert loss.item() == pytest.approx(-math.log(19 / 20), abs=1e-4)  # for each of the two blanks, 7 alone
+
+
 @BOTH_ATTENTIONS
 def test_a_masked_target_is_never_shown(config):
     """With the same masks, changing the hidden tokens changes nothing that the model sees."""

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from run_folder import load_run
 
 SAMPLING_FILES = ["config.json", "vocabulary.json"] + [
-    f"{name}.safetensors" for name in ("pairs", "codebook", "transformer", "generator")
+    f"{name}.safetensors" for name in ("phrases", "codebook", "transformer", "generator")
 ]
 
 

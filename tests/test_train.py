@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import features
-import stage
+import run_folder
 import train
 from run_folder import load_run
 
@@ -65,7 +65,7 @@ def test_resumed_run_equals_uninterrupted_run(cli, no_report, tiny_run, monkeypa
             raise KeyboardInterrupt
         return original(*args)
 
-    monkeypatch.setattr(stage, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(run_folder, "SAVE_SECONDS", 0)
     monkeypatch.setattr(owner, function, interrupt)
     with pytest.raises(SystemExit, match="130"):
         cli("train", *TINY)
@@ -75,8 +75,8 @@ def test_resumed_run_equals_uninterrupted_run(cli, no_report, tiny_run, monkeypa
 
 def test_a_kill_in_the_middle_of_a_save_loses_only_that_save(cli, no_report, tiny_run):
     Path("killed.py").write_text(
-        f"import os, sys; sys.path.insert(0, {str(ROOT)!r}); import stage, train\n"
-        "stage.SAVE_SECONDS = 0\n"
+        f"import os, sys; sys.path.insert(0, {str(ROOT)!r}); import run_folder, train\n"
+        "run_folder.SAVE_SECONDS = 0\n"
         "os.fsync = lambda _: os.path.exists('runs/scenes/generator.log.jsonl') and os.kill(os.getpid(), 9)\n"
         "train.main()"
     )
@@ -86,7 +86,7 @@ def test_a_kill_in_the_middle_of_a_save_loses_only_that_save(cli, no_report, tin
 
 
 def test_a_nan_stops_the_run_and_keeps_the_last_good_weights(cli, monkeypatch):
-    monkeypatch.setattr(stage, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(run_folder, "SAVE_SECONDS", 0)
     monkeypatch.setattr(train, "paint_loss", lambda *_: torch.tensor(torch.nan, requires_grad=True))
     cli("train", *TINY, "--paint-every", 3, fails="paint loss became NaN or infinite at transformer step 2")
     assert len(Path("runs/scenes/transformer.log.jsonl").read_text().splitlines()) == 2
