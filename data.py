@@ -22,7 +22,7 @@ from console import RANK, WORLD_SIZE, InputError, failing_as, note
 from text import pad
 
 SPLITS = ("train", "val", "test")
-SPLIT_NAME = re.compile("|".join(SPLITS))
+SPLIT_NAME = re.compile("(?<![a-z])(?:train|val|test)")  # as in "captions_val2017", but not in "festival"
 SPLIT_ALIASES = {"restval": "train", "dev": "val", "valid": "val", "validation": "val"}
 IMAGE_COLUMNS = ("image", "file_name", "filename", "image_name", "image_path", "file", "photo", "image_id")
 CAPTION_COLUMNS = ("caption", "captions", "text", "comment", "description")
@@ -147,9 +147,9 @@ def read_record(record: Any, where: str) -> Iterator[Photo]:
 
 def locate(photos: list[Photo], root: Path) -> list[Photo]:
     """Find each photo's file: at its name under `root`, else the one file of that name anywhere below."""
-    by_name = defaultdict(list)
-    if not all((root / photo.name).is_file() for photo in photos):
-        for file in (Path(folder, name) for folder, _, names in os.walk(root, followlinks=True) for name in names):
+    by_name, named = defaultdict(list), {root / photo.name for photo in photos}
+    if not all(path.is_file() for path in named):
+        for file in {Path(at, name) for at, _, names in os.walk(root, followlinks=True) for name in names} - named:
             by_name[unicodedata.normalize("NFC", file.name)].append(file)
     paths = [[path] if (path := root / photo.name).is_file() else by_name[path.name] for photo in photos]
     found = [replace(photo, path=each[0]) for photo, each in zip(photos, paths, strict=True) if len(each) == 1]
@@ -176,10 +176,12 @@ def split_photos(photos: list[Photo], folder: Path) -> Dataset:
             if SPLIT_ALIASES.get(split, split) not in splits:
                 raise InputError(f"{folder}: {photo.name} is in split {split!r}, not one of {', '.join(SPLITS)}")
             splits[SPLIT_ALIASES.get(split, split)].append(photo)
+    unique = len({photo.path.name for photo in photos}) == len(photos)  # else the folders tell photos apart
     for name in ("test", "val"):
         if not splits[name]:
             source, share = ("val", 0.5) if len(splits["val"]) > 3 else ("train", 0.05)
-            draws = [hashlib.sha256(os.fsencode(name + photo.path.name)).digest()[:4] for photo in splits[source]]
+            labels = (name + (photo.path.name if unique else photo.name) for photo in splits[source])
+            draws = [hashlib.sha256(os.fsencode(label)).digest()[:4] for label in labels]
             cut = max([int(share * 2**32).to_bytes(4), *sorted(draws)[: min(2, len(draws) // 3)]])  # two at least
             splits[name] = [photo for photo, draw in zip(splits[source], draws, strict=True) if draw <= cut]
             splits[source] = [photo for photo, draw in zip(splits[source], draws, strict=True) if draw > cut]

@@ -57,11 +57,11 @@ class Dice:
 
 
 def photo_words(run: Run, features: Tensor, cache: Cache) -> Tensor:
-    """How far the photo alone speaks for or against each word, (B, V). Rare words tell most, so they count most."""
+    """Not in the paper: how far the photo alone speaks for or against each word, (B, V). Rare words count most."""
     blank = torch.full((len(features), 1, run.config.length), MASK, device=run.device)
     expected = run.transformer(features, blank, cache).float().softmax(1).unflatten(0, (len(features), -1)).sum(1)
-    rarity = (-torch.from_numpy(run.phrases.frequency).float().log() / 3 - 1.1).clamp(min=0)  # 0 for "a" and "in"
-    return rarity.to(run.device).square() * (expected.clamp(max=1) - 0.1)
+    rarity = (-torch.from_numpy(run.phrases.frequency).float().log() / 3 - 1.1).clamp(min=0)  # 0 if over 1 word in 27
+    return rarity.to(run.device).square() * (expected.clamp(max=1) - 0.1)  # against, if expected under 0.1 times
 
 
 def write_caption(run: Run, features: Tensor, text: Tensor, bonus: Tensor, noise: Tensor, cache: Cache) -> Tensor:
@@ -69,7 +69,7 @@ def write_caption(run: Run, features: Tensor, text: Tensor, bonus: Tensor, noise
     config, history, start = run.config, text[:, :-1], text[:, -1]
     # Unlikelihood has taught the model to avoid used words. `diversity` pushes further the same way.
     used = torch.zeros_like(bonus).scatter_add_(1, history.flatten(1), (history != PAD).flatten(1).float())
-    bias = (bonus.clamp(max=0) - config.diversity * used)[:, None] + noise  # (B, L, V)
+    bias = (bonus.clamp(max=0) - config.diversity * used)[:, None] + noise  # (B, L, V): all that counts against
     bias[:, :, [SEP, UNK]] = bias[:, 0, PAD] = NEVER
     bias[(start != MASK).any(1), :, PAD] = NEVER  # a blank in the user's caption must get a word
 
@@ -114,8 +114,8 @@ def write_captions(run: Run, features: Tensor, given: Tensor, starts: Tensor, se
         for attempt in range(RETRIES + 1 if config.diversity else 1):
             heat, dice = config.caption_temperature + 0.2 * attempt, Dice((seed, index, attempt), photos[rows])
             noise = heat * dice.gumbel(config.length, bonus.shape[1]) if heat else bonus.new_zeros(config.length, 1)
-            valid = cache if text.shape[1] < CAPTIONS and not attempt else []  # unless the window or the rows moved
-            trace[rows] = write_caption(run, features[rows], window[rows], bonus[rows], noise, valid)
+            reusable = cache if text.shape[1] < CAPTIONS and not attempt else []  # unless the window or the rows moved
+            trace[rows] = write_caption(run, features[rows], window[rows], bonus[rows], noise, reusable)
             if not (rows := (trace[:, -1:] == text).all(2).any(1) & (start[:, 0] == MASK).all(1)).any():
                 break
         text = torch.cat([text, trace[:, -1:]], dim=1)

@@ -75,15 +75,15 @@ def evaluate(run: Run, photos: list[Photo], network: str | None = None) -> dict[
     return {key: scores[key] for key in metrics.LABELS if key in scores}
 
 
-def report(run: Run, photos: list[Photo]) -> None:
-    """How training ends: what was learned, on held-out photos, and what to try next."""
+def report(run: Run, photos: list[Photo], kind: str) -> None:
+    """How training ends: what was learned, and what to try next."""
     task, photos = run.config.task, extract(photos[:100], run.config, run.device)[0]
     image, prompts = open_photo(photos[0].path), [" ".join(split_words(text)) for text in photos[0].captions]
     captions = prompts[:CAPTIONS] if task == "t2i" else caption(run, image)
     figure = figures.paper_figure(image, captions, None if task == "i2t" else paint(run, captions))
     write_image(run.folder / "figure.png", figures.row([figure, *map(figures.curves, run.folder.glob("*.log.jsonl"))]))
     scores = evaluate(run, photos)
-    print(f"Saved {run.folder}. Its scores on held-out photos:")
+    print(f"Saved {run.folder}. Its scores on {kind} photos:")
     metrics.print_scores(scores, as_json=False)
     print(f"\n{'The' if task == 't2i' else 'Its'} captions for {photos[0].path}:", *captions, sep="\n  ")
     print(f"\nLook at {run.folder / 'figure.png'}, then try:")

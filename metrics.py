@@ -17,7 +17,7 @@ from tqdm import tqdm
 from console import InputError, Parser, choose_device, command, failing_as, note
 from data import read_captions
 from features import Backbone, read_weights
-from files import find_photos, open_photo, to_pixels
+from files import find_photos, open_photo, open_photos, to_pixels
 
 # Published CIDEr-D figures split text by the Penn Treebank's rules, as Stanford's tokenizer applies them.
 ABBREVIATIONS = "mr|mrs|ms|dr|prof|st|mt|ft|jr|sr|ave|blvd|rd|inc|co|corp|ltd|bros|dept|etc|vs|capt|lt|sgt|gen"
@@ -158,14 +158,14 @@ class Judge:
 
 
 def score_folders(args: argparse.Namespace) -> dict[str, float | str]:
-    sets = [find_photos(folder) for folder in args.fid]
-    if len(fewest := min(sets, key=len)) < 2:
-        raise InputError(f"{fewest[0]}: the Frechet distance needs a folder of at least two pictures")
+    sets = [{path: min(image.size) for path, image in open_photos(find_photos(folder))} for folder in args.fid]
+    if (fewest := min(map(len, sets))) < 2:
+        raise InputError(f"{args.fid[len(sets[0]) > 1]}: the Frechet distance needs a folder of at least two pictures")
     # Both sets are brought to the smaller one's size. Otherwise the distance would measure blur.
-    size = min(299, *(median_low(min(open_photo(file).size) for file in files[:100]) for files in sets))
-    note(f"comparing at {size} x {size} pixels")
-    judge, features = Judge(args.network, choose_device(args.device), len(fewest)), []
-    for files in sets:
+    size = min(299, *(median_low(sides.values()) for sides in sets))
+    note(f"comparing {len(sets[0])} readable pictures with {len(sets[1])}, at {size} x {size} pixels")
+    judge, features = Judge(args.network, choose_device(args.device), fewest), []
+    for files in map(list, sets):
         batches = (files[start : start + 16] for start in tqdm(range(0, len(files), 16), judge.name, delay=2))
         pictures = (torch.stack([to_pixels(open_photo(file), size) for file in batch]) for batch in batches)
         features.append(torch.cat([judge.features(batch) for batch in pictures]))

@@ -101,25 +101,25 @@ class Transformer(nn.Module):
         `image` is grid features (B, 64, F) to caption, or visual tokens (B, 64) to paint. `text` is (B, N, L).
         With one-way attention, `cache` keeps every part but the last for the next call, which skips them.
         """
-        painting, done = image.dim() == 2, cache[0].shape[3] if cache else 0
+        painting, skip = image.dim() == 2, cache[0].shape[3] if cache else 0  # tokens that the cache holds
         captions, span = text.shape[1], text.shape[2] + 1
         part = torch.arange(captions * span, device=text.device) // span  # (T,): the caption a token is in
         present = (text != PAD).any(2)[:, part]  # (B, T): False in a caption that is all padding
         x = self.embed_text(text)
         if painting:
-            x = torch.cat([x, self.embed_cells(image)], dim=1)[:, done:]
+            x = torch.cat([x, self.embed_cells(image)], dim=1)[:, skip:]
             part, present = F.pad(part, (0, CELLS), value=captions), F.pad(present, (0, CELLS), value=True)
             masked = image == MASK
         else:
             cells = 1 + (self.config.seen_cells if self.training else CELLS)
-            x = x[:, done - cells :] if done else torch.cat([self.embed_features(image), x], dim=1)
+            x = x[:, skip - cells :] if skip else torch.cat([self.embed_features(image), x], dim=1)
             part, present = F.pad(part, (cells, 0), value=-1), F.pad(present, (cells, 0), value=True)
             masked = F.pad(text == MASK, (1, 0)).flatten(1)[:, -x.shape[1] :]
 
         # Who may look at whom, (B, T, T). One-way attention hides each part from the parts before it.
-        allowed = present[:, None] | (part == part[done:, None])
+        allowed = present[:, None] | (part == part[skip:, None])
         if self.config.attention == "one-way":
-            allowed = allowed & (part <= part[done:, None])
+            allowed = allowed & (part <= part[skip:, None])
 
         barred = torch.where(allowed[:, None], 0.0, -torch.inf)  # added to the attention scores
         x, finished = self.norm_in(x), []

@@ -116,8 +116,8 @@ def load_run(folder: str | Path = SHIPPED, device: str | None = None) -> Run:
     return Run(folder, config, where, vocabulary, phrases, codebook, transformer.to(where).eval(), generator)
 
 
-def newest_run(pattern: str = "*") -> Path | None:
-    folders = (file.parent for file in Path("runs").glob(f"{pattern}/config.json"))
+def newest_run(data: str | None = None) -> Path | None:
+    folders = (f.parent for f in Path("runs").glob("*/config.json") if not data or read_config(f.parent).data == data)
     return max(folders, key=lambda folder: folder.stat().st_mtime, default=None)
 
 

@@ -132,10 +132,11 @@ def paint_text(run: Run, args: argparse.Namespace) -> None:
 
 
 def paint_file(run: Run, args: argparse.Namespace) -> None:
-    prompts: dict[Path, list[str]] = {}
+    prompts, homes = dict[Path, list[str]](), (Path(), args.text_file.parent)  # where the photos themselves may be
     for photo in read_captions(args.text_file):
         path = args.out / (Path(photo.name).stem + ".png")
-        if path in prompts or path.resolve() == Path(photo.name).resolve():
+        foreign = path.exists() and open_photo(path).size != (run.config.picture_size,) * 2  # not an earlier painting
+        if foreign or path in prompts or path.resolve() in [(top / photo.name).resolve() for top in homes]:
             raise InputError(f"{args.text_file}: the painting of {photo.name} would overwrite {path}")
         prompts[path] = photo.captions
     if many := sum(len(captions) > CAPTIONS for captions in prompts.values()):
@@ -154,13 +155,13 @@ def main() -> None:
     add("--text-file", type=Path, metavar="FILE", help="a caption file, such as --json prints, to paint")
     add("--out", type=Path, help="the picture to write; with --text-file, a folder")
     add("--run", type=Path, help="a run's folder (default: the shipped model)")
-    add("--n", type=number(int, 1), help="how many captions (default: 5) or candidate paintings (default: 1)")
+    add("--n", type=number(int, 1), help="new captions (default: 5), or paintings of --text (default: 1)")
     add("--steps", type=number(int, 1, 1000), metavar="K", help="mask-predict steps (default: the run's)")
     add("--diversity", type=number(float, 0, 100), help="0 is safe and may repeat, 2 is wild (default: the run's)")
     add("--temperature", type=number(float, 0, 100), help="randomness; 0 takes the arg-max (default: the run's)")
     add("--guidance", type=number(float, 0, 100), help="how hard painting follows the prompt (default: the run's)")
     add("--seed", type=number(int), default=0, help="seed of the randomness (default: 0)")
-    add("--trace", action="store_true", help="show each step: on standard error, or in OUT-trace.png (default: off)")
+    add("--trace", action="store_true", help="show each step of --image, or of --text in OUT-trace.png (default: off)")
     add("--json", action="store_true", help="print one JSON line a photo (default: plain text)")
     args = parser.parse_args()
     if bool(args.image or args.text) == bool(args.text_file):

@@ -1,7 +1,6 @@
 """The built-in data: three coloured shapes on a plain background, with five captions.
 
-No caption tells the whole scene, and the five together do. Since the truth is known, code can check
-whether a caption is true and whether a painting holds what was asked.
+No caption tells the whole scene, and the five together do. The truth is known, so code can check both directions.
 """
 
 import random

@@ -8,7 +8,6 @@ torchrun --nproc-per-node 8 train.py --data ...    many GPUs
 
 import argparse
 import copy
-import glob
 import itertools
 import math
 import os
@@ -33,9 +32,7 @@ from text import Vocabulary
 
 
 @dataclass
-class Examples:
-    """A split, ready for batches."""
-
+class Examples:  # a split, ready for batches
     files: list[Path]  # each photo's cached features and pixels
     captions: list[list[list[int]]]  # each photo's captions, as token ids
     cells: Tensor  # (photos, 64) visual tokens
@@ -157,10 +154,10 @@ def start_run(folder: Path, config: Config, photos: list[Photo], files: list[Pat
     model = Transformer(config, words, reduce(codebook.centroids, config.width), cached(files[:1], "features").shape[2])
     model.word_bias.data = torch.from_numpy(phrases.frequency / phrases.frequency.mean()).float().log()  # a head start
     if parent:
-        # New words start where the old words' path from BERT to their trained embeddings would put them.
+        # Fit a linear map from the old words' BERT vectors to their trained ones, and start new words with it.
         state, old = parent.transformer.state_dict(), len(parent.vocabulary.tokens)
-        path = torch.linalg.pinv(words[:old], rtol=0.05) @ state["words"]
-        state["words"] = torch.cat([state["words"], words[old:] @ path])
+        bert_to_trained = torch.linalg.pinv(words[:old], rtol=0.05) @ state["words"]
+        state["words"] = torch.cat([state["words"], words[old:] @ bert_to_trained])
         state["word_bias"] = torch.cat([state["word_bias"], model.word_bias.data[old:]])
         model.load_state_dict(state)
     save_run(Run(folder, config, device, vocabulary, phrases, codebook, model, generator), folder)
@@ -187,18 +184,19 @@ def prepare(folder: Path, config: Config, dataset: Dataset, device: torch.device
 
 def plan(args: argparse.Namespace) -> tuple[Path, Config, Dataset]:
     """The run's folder, settings and photos. Whatever can be refused is refused here, before any long work."""
-    base, given = chosen_settings(args)
-    data = Path(given.get("data", "scenes"))
+    preset, given = chosen_settings(args)
+    data, lengths = Path(given.get("data", "scenes")), ("transformer_steps", "gan_steps")
     name = data.name if data.is_dir() else data.stem
     if args.resume:
-        folder = args.out or newest_run(glob.escape(name) + "*" if args.data else "*") or Path("runs", name)
-        base = read_config(folder)
-        fixed = set(given) - {"steps", "transformer_steps", "gan_steps", "learning_rate", "data", "images"}
+        if not (folder := args.out or newest_run(given.get("data"))):
+            raise InputError(f"runs/: no run {f'of {data} ' * bool(args.data)}to resume; name its folder with --out")
+        free = {"data", "images", "steps", *lengths, "learning_rate", "generator_rate", "discriminator_rate"}
+        base, fixed = read_config(folder), set(given) - free if (folder / "transformer.safetensors").exists() else set()
     else:
         names = itertools.chain([name], (f"{name}-{count}" for count in itertools.count(2)))
         folder = args.out or next(Path("runs", name) for name in names if not Path("runs", name).exists())
         require_empty(folder, "go on with --resume, or name another --out")
-        base, fixed = (read_config(Path(args.init)), set(given) & set(INHERITED)) if args.init else (base, set())
+        base, fixed = (read_config(Path(args.init)), set(given) & set(INHERITED)) if args.init else (preset, set())
         if args.init:
             base = replace(base, data="", images="", limit=0, steps=0, learning_rate=base.learning_rate / 4)
     for setting in sorted(fixed):
@@ -207,10 +205,9 @@ def plan(args: argparse.Namespace) -> tuple[Path, Config, Dataset]:
             raise InputError(f"{args.init or folder}: trained with {flag}, which cannot change")
     config = replace(base, **given)
     dataset = load_dataset(config)
-    if config.data and not args.resume and len(dataset["train"]) < 6000 and args.preset != "paper":
-        share = max(len(dataset["train"]) / 6000, 1 / 30)  # the schedules suit 6,000 photos or more
-        shorter = {key: math.ceil(share * getattr(base, key)) for key in ("transformer_steps", "gan_steps")}
-        config = replace(config, **(shorter | given))
+    if config.data and not args.resume and args.preset != "paper":
+        share = min(max(len(dataset["train"]) / 6000, 1 / 30), 1)  # the schedules suit 6,000 photos or more
+        config = replace(config, **({key: math.ceil(share * getattr(preset, key)) for key in lengths} | given))
     return folder, config, dataset
 
 
@@ -240,7 +237,7 @@ def main() -> None:
     if WORLD_SIZE > 1:
         dist.destroy_process_group()
     if RANK == 0:
-        report(run, dataset["val"] or dataset["train"])
+        report(run, *((dataset["val"], "held-out") if val.files else (dataset["train"], "training")))
 
 
 if __name__ == "__main__":

@@ -91,7 +91,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=ROOT / "docs" / "figures", help="(default: docs/figures)")
     out = parser.parse_args().out
     run, shipped = trained(Path("runs/scenes"), "--task", "both"), load_run(device="cpu")
-    pair = [trained(Path(f"runs/unlikelihood-{x}"), "--task", "i2t", "--unlikelihood", x) for x in (0, 2)]
+    short = ["--task", "i2t", "--transformer-steps", 3000]
+    pair = [trained(Path(f"runs/unlikelihood-{x}"), *short, "--unlikelihood", x) for x in (0, 2)]
     photos, files = extract(load_dataset(run.config)["val"], run.config, run.device)
     scene, features = open_photo(photos[0].path), cached(files[:1], "features")
     cells, captions = run.codebook.tokens(files, run.device), caption(run, scene)

@@ -84,6 +84,24 @@ def test_missing_photos_and_empty_captions_are_counted(own_photos, capsys):
     assert "2 captions without words" in notes and "1 photos not found" in notes and "3.jpg" in notes
 
 
+def test_photos_of_one_name_in_many_folders_are_told_apart():
+    for number in range(1, 40):
+        write(Path(f"{number}/photo.png"), b"")
+    write(Path("c.csv"), "\n".join(["image,caption", *(f"{number}/photo.png,a dog" for number in range(40))]).encode())
+    dataset = load_dataset(Config(data="c.csv"))
+    assert all(dataset.values()) and len(dataset["train"]) > 30
+    write(Path("two.csv"), b"image,caption\n0/photo.png,a cat\n1/photo.png,a dog")
+    for number in range(2, 40):
+        Path(f"{number}/photo.png").unlink()
+    assert [photo.captions for photo in load_dataset(Config(data="two.csv"))["train"]] == [["a dog"]]
+
+
+def test_a_files_name_tells_its_split_by_whole_words():
+    for split in (splits := ("test", "train")):
+        write(Path(f"set/festival_{split}.csv"), f"image,caption\n{split}.jpg,a stage".encode())
+    assert [(photo.name, photo.split) for photo in read_captions(Path("set"))] == [(f"{s}.jpg", s) for s in splits]
+
+
 def test_photos_elsewhere_need_the_images_flag(own_photos):
     write(Path("text/x.jsonl"), (own_photos / "metadata.jsonl").read_bytes())
     with pytest.raises(InputError, match="text: none of the photos.*--images"):

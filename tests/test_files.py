@@ -34,6 +34,8 @@ def save_16_bit(path):
         ("deep.png", save_16_bit),
         ("deep.tif", save_16_bit),
         ("deep.pgm", save_16_bit),
+        ("integers.tif", GREY.convert("I").save),
+        ("floats.tif", Image.fromarray(np.asarray(GREY, np.float32) / 255).save),
         ("rotated.png", save_rotated),
     ],
 )

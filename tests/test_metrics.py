@@ -110,6 +110,8 @@ def test_a_folder_is_at_zero_from_itself_and_sizes_may_be_mixed(cli):
     for number in range(6):
         Path("ab"[number % 2]).mkdir(exist_ok=True)
         scenes.draw(number).resize((40 + 9 * number, 64)).save(f"{'ab'[number % 2]}/{number}.png")
+    Path("b/broken.png").write_text("nothing")
     same, other = (cli("metrics", "--fid", "a", folder, "--network", "random", "--json") for folder in "ab")
     assert json.loads(same.out) == {"fid": 0, "network": "FD-ResNet50 with random weights"}
     assert json.loads(other.out)["fid"] > 0 and "fewer than the 2048 features" in other.err
+    assert "broken.png: not a picture" in other.err and "3 readable pictures with 3" in other.err

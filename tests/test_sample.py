@@ -92,6 +92,19 @@ def test_two_photos_of_one_name_cannot_overwrite_each_others_painting(sample):
     sample("--text-file", "c.jsonl", "--out", "painted", fails="would overwrite")
 
 
+def test_paintings_replace_earlier_paintings_but_never_photos(sample, photo):
+    Path("elsewhere").mkdir()
+    Path("elsewhere/c.jsonl").write_text('{"image": "photo.png", "captions": ["a circle"]}')
+    Path("elsewhere/deep").mkdir()
+    before = shutil.copy(photo, "elsewhere/deep") and photo.read_bytes()
+    sample("--text-file", "elsewhere/c.jsonl", "--out", "elsewhere/deep", fails="would overwrite")
+    assert Path("elsewhere/deep/photo.png").read_bytes() == before
+    for _ in range(2):
+        sample("--text-file", "elsewhere/c.jsonl", "--out", "painted")
+    shutil.copy("painted/photo.png", "elsewhere")  # a photo of the paintings' own size, beside its caption file
+    sample("--text-file", "elsewhere/c.jsonl", "--out", "elsewhere", fails="would overwrite")
+
+
 @pytest.mark.parametrize(
     ("args", "cause"),
     [

@@ -104,6 +104,27 @@ def test_fine_tuning_adds_new_words_and_starts_from_the_old_weights(cli, no_repo
     cli("train", "--init", tiny_run, "--data", own_photos, "--layers", 2, fails="--layers 1, which cannot change")
 
 
+def test_fine_tuning_a_small_run_does_not_shorten_its_schedule_again(cli, no_report, own_photos):
+    cli("train", *TINY, "--data", own_photos, "--steps", 1)
+    cli("train", "--init", "runs/mine", "--data", own_photos, "--steps", 1, "--device", "cpu")
+    assert [load_run(f"runs/{name}").config.transformer_steps for name in ("mine", "mine-2")] == [9000 // 30] * 2
+
+
+def test_resume_finds_the_run_of_its_own_data_and_may_lower_the_rates(cli, no_report, own_photos):
+    for folder in (own_photos, shutil.copytree(own_photos, "other")):
+        cli("train", *TINY, "--data", f"{folder}/metadata.jsonl", "--steps", 1)
+    cli("train", "--resume", "--data", "mine/metadata.jsonl", "--generator-rate", 1e-4)
+    assert [load_run(f"runs/{name}").config.generator_rate for name in ("metadata", "metadata-2")] == [1e-4, 1e-3]
+    cli("train", "--resume", "--data", "third", fails="no run of")
+
+
+def test_a_run_that_failed_to_start_can_go_on_with_other_settings(cli, no_report):
+    Path("typo.pt").write_text("no weights")
+    cli("train", *TINY[1:], "--weights", "typo.pt", fails="not a file of weights")
+    cli("train", *TINY, "--resume", "--steps", 1)
+    assert load_run("runs/scenes").config.weights == "random"
+
+
 def test_twenty_photos_are_enough_for_more_clusters_than_they_have_cells(cli, no_report, own_photos):
     cli("train", *TINY, "--data", own_photos, "--limit", 0, "--clusters", 10_000, "--steps", 3)
     assert 16 < len(load_run("runs/mine").codebook.centroids) < 20 * 64
