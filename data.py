@@ -80,7 +80,7 @@ def read_rows(path: Path) -> Iterator[Photo]:
         text = path.read_text(encoding="utf-8-sig")
     lines = [(f"{path}, line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     first = lines[0][1].strip() if lines else ""
-    if path.suffix.lower() == ".jsonl" or (len(lines) > 1 and re.fullmatch(r"\{.*\}", first)):
+    if (path.suffix.lower() == ".jsonl" and first[:1] != "[") or (len(lines) > 1 and re.fullmatch(r"\{.*\}", first)):
         for where, line in lines:
             try:
                 yield from read_record(json.loads(line), where)
