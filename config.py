@@ -87,7 +87,7 @@ class Config:
 
 PRESETS = {
     "scenes": Config(backbone="resnet18", photo_size=128, clusters=256, pixel_weight=8.0, length=12, width=96,
-                     seen_cells=32, feature_dropout=0.0, smoothing=0.0, unlikelihood=0.2, transformer_steps=5000,
+                     seen_cells=32, feature_dropout=0.0, smoothing=0.0, unlikelihood=0.2, transformer_steps=3600,
                      paint_every=5, batch_size=16, learning_rate=1e-3, gan_width=8, gan_steps=400, gan_warmup=0.7,
                      caption_steps=8, diversity=0.2, grounding=0.0, paint_steps=8, paint_temperature=0.5, guidance=1.0),
     "laptop": Config(),

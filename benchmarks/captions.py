@@ -38,7 +38,7 @@ def is_flawed(run: Run, caption: str) -> bool:
 def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("--data", required=True, help="a dataset's folder")
-    parser.add_argument("--steps", type=int, default=2000, help="training steps of each model (default: 2000)")
+    parser.add_argument("--steps", type=int, default=1000, help="training steps of each model (default: 1000)")
     parser.add_argument("--limit", type=int, default=0, help="photos of each split (default: all)")
     parser.add_argument("--out", type=Path, default=Path("runs/captions"), help="(default: runs/captions)")
     args = parser.parse_args()
