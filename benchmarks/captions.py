@@ -39,14 +39,14 @@ def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("--data", required=True, help="a dataset's folder")
     parser.add_argument("--steps", type=int, default=1000, help="training steps of each model (default: 1000)")
-    parser.add_argument("--limit", type=int, default=0, help="photos of each split (default: all)")
+    parser.add_argument("--photos", type=int, default=500, help="test photos to score (default: 500)")
     parser.add_argument("--out", type=Path, default=Path("runs/captions"), help="(default: runs/captions)")
     args = parser.parse_args()
-    flags = ["--task", "i2t", "--data", args.data, "--transformer-steps", args.steps, "--limit", args.limit]
+    flags = ["--task", "i2t", "--data", args.data, "--transformer-steps", args.steps]
     baseline = tuned(trained(args.out / "baseline", *flags, "--unlikelihood", 0), diversity=0, grounding=0)
     method = tuned(trained(args.out / "unlikelihood", *flags, "--unlikelihood", 5), diversity=0, grounding=0)
     shipped, dataset = load_run(device="cpu"), load_dataset(baseline.config)
-    photos, files = extract(dataset["test"], baseline.config, baseline.device)
+    photos, files = extract(dataset["test"][: args.photos], baseline.config, baseline.device)
     references = [[ptb_tokenize(text) for text in photo.captions] for photo in photos]
     seen = {" ".join(split_words(text)) for photo in dataset["train"] for text in photo.captions}
 
@@ -66,7 +66,7 @@ def main() -> None:
         return div2.mean(), cider.mean()
 
     # Find, on the validation photos, the temperature at which the baseline is as diverse as the method.
-    val = extract(dataset["val"][:200], baseline.config, baseline.device)[1]
+    val = extract(dataset["val"][:100], baseline.config, baseline.device)[1]
     goal, low, high = score_captions(caption_all(method, val))["div2"], 0.0, 1.0
     for _ in range(6):
         heat = (low + high) / 2

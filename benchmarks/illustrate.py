@@ -91,8 +91,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=ROOT / "docs" / "figures", help="(default: docs/figures)")
     out = parser.parse_args().out
     run, shipped = trained(Path("runs/scenes"), "--task", "both"), load_run(device="cpu")
-    short = ["--task", "i2t", "--transformer-steps", 3000]
-    pair = [trained(Path(f"runs/unlikelihood-{x}"), *short, "--unlikelihood", x) for x in (0, 2)]
+    short = ["--init", run.folder, "--task", "i2t", "--transformer-steps", 400, "--diversity", 0]
+    pair = [trained(Path(f"runs/unlikelihood-{x}"), *short, "--unlikelihood", x) for x in (0, 5)]
     photos, files = extract(load_dataset(run.config)["val"], run.config, run.device)
     scene, features = open_photo(photos[0].path), cached(files[:1], "features")
     cells, captions = run.codebook.tokens(files, run.device), caption(run, scene)
