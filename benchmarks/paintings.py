@@ -54,8 +54,8 @@ def main() -> None:
     score("true tokens, generator", 255 * torch.cat([render(run, part, Dice(0, part)) for part in cells.split(32)]))
     score("one caption", paint_all(run, photos, 1))
     score("five captions", paint_all(run, photos, 5))
-    score("five captions, `--guidance 0`", paint_all(tuned(run, guidance=0), photos, 5))
     authors = tuned(run, guidance=0, paint_temperature=0, paint_steps=4)
+    score("one caption, the authors' 4 arg-max steps", paint_all(authors, photos, 1))
     score("five captions, the authors' 4 arg-max steps", paint_all(authors, photos, 5))
     write_image(args.out, figures.column([figures.row([to_image(x / 255) for x in each[:16]], 2) for each in rows], 2))
 
