@@ -58,7 +58,7 @@ def open_photos(paths: Iterable[Path]) -> Iterator[tuple[Path, Image.Image]]:
 def to_rgb(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
     if image.mode[0] in "IF":  # 16-bit or 32-bit grey, which `convert` would clip. It may run to 65535, 255 or 1.
-        grey, top = np.asarray(image), 65535 if "16" in image.mode else np.max(image)
+        grey, top = np.asarray(image), 65535 if "16" in image.mode else np.asarray(image).max()
         image = Image.fromarray((grey * (1 / 256 if top > 255 else 1 if top > 1 else 255.9)).clip(0, 255).astype("u1"))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
