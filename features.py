@@ -166,9 +166,13 @@ class Codebook:
     def fit(files: list[Path], config: Config, device: torch.device) -> "Codebook":
         """Cluster about 64 cells for each token, drawn evenly from the photos."""
         files = [files[index] for index in torch.randperm(len(files))[: 64 * config.clusters].tolist()]
-        drawn = [(file, torch.randperm(CELLS)[: -(-64 * config.clusters // len(files))]) for file in files]
-        features = torch.cat([cached([file], "features")[0, cells] for file, cells in drawn])
-        pixels = torch.cat([cell_pixels(cached([file], "pixels"))[0, cells] for file, cells in drawn])
+        each, width = min(CELLS, -(-64 * config.clusters // len(files))), cached(files[:1], "features").shape[2]
+        # Filled in place: a list of small tensors, each cut from a large one, would fragment gigabytes of memory.
+        features, pixels = torch.empty(len(files) * each, width), torch.empty(len(files) * each, 3 * PATCH * PATCH)
+        for file, its_features, its_pixels in zip(files, features.split(each), pixels.split(each), strict=True):
+            cells = torch.randperm(CELLS)[:each]
+            its_features[:] = cached([file], "features")[0, cells]
+            its_pixels[:] = cell_pixels(cached([file], "pixels"))[0, cells]
         scale = (config.pixel_weight * features.var(0).sum() / pixels.var(0).sum().clamp(min=1e-3)).sqrt()
         points = torch.cat([features, scale * pixels], dim=1).to(device)
         centroids = kmeans(points, min(config.clusters, len(points) // 4))
@@ -179,13 +183,13 @@ class Codebook:
 
     def tokens(self, files: list[Path], device: torch.device) -> Tensor:
         """Cached photos -> their visual tokens, (B, 64)."""
-        centroids, ids = self.centroids.to(device), []
+        centroids, ids = self.centroids.to(device), torch.empty(len(files), CELLS, dtype=torch.long)
         for start in tqdm(range(0, len(files), 32), "visual tokens", disable=RANK > 0, delay=2):
             batch = files[start : start + 32]
             pixels = self.pixel_scale * cell_pixels(cached(batch, "pixels"))
             points = torch.cat([cached(batch, "features"), pixels], dim=2).flatten(0, 1)
-            ids.append(nearest(points.to(device), centroids)[0].cpu())
-        return torch.cat(ids).view(-1, CELLS)
+            ids[start : start + 32] = nearest(points.to(device), centroids)[0].view(-1, CELLS)
+        return ids
 
 
 @command()

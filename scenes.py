@@ -11,6 +11,7 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
+from console import RANK
 from files import write_image
 
 SPLITS = {"train": range(3000), "val": range(3000, 3200), "test": range(3200, 3700)}
@@ -43,8 +44,7 @@ class Scene:
         nearest = torch.cdist(picture.permute(1, 2, 0), palette[None]).argmin(-1)  # (S, S)
         shown = 0
         for place, (colour, _) in self.objects.items():
-            column, row = PLACES[place]
-            quarter = nearest.chunk(2)[row].chunk(2, dim=1)[column]
+            quarter = nearest.chunk(2)[PLACES[place][1]].chunk(2, dim=1)[PLACES[place][0]]
             area = quarter.flatten().bincount(minlength=len(palette))[: len(COLOURS)] / quarter.numel()
             own = area[list(COLOURS).index(colour)]
             shown += bool(0.1 < own < 0.75 and own > 0.7 * area.sum())  # an object, not a speck, flood or blend
@@ -79,6 +79,6 @@ def draw(number: int) -> Image.Image:
 
 def scene_file(number: int) -> Path:
     """The scene as a file, so that it takes the same path as any photo."""
-    if not (path := Path("cache", "scenes", f"{number}.png")).exists():
+    if not (path := Path("cache", "scenes", f"{number}.png")).exists() and RANK == 0:
         write_image(path, draw(number))
     return path
