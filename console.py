@@ -1,18 +1,34 @@
-"""What every command shares: notes on standard error, one-line errors, and the choice of device."""
+"""What every command shares: notes on standard error, one-line errors, and the choice of device.
+
+None of this is the method. A script decorates its `main` with `@command()`, and raises InputError
+for whatever the user can mend.
+"""
 
 import argparse
 import io
 import math
 import os
+import re
+import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
 import torch
+from torch.torch_version import TorchVersion
 
 RANK = int(os.environ.get("RANK", 0))  # torchrun sets these; only rank 0 speaks and writes
 WORLD_SIZE = int(os.environ.get("WORLD_SIZE", 1))
+
+_LONGEST_CAUSE = 100  # characters of a library's message, which can run to pages
+_INTERRUPTED = 130  # the exit statuses by which a shell reports Ctrl-C and a closed pipe
+_PIPE_CLOSED = 141
+_FIRST_TORCH_FOR_MPS = "2.13"  # before it, some operations crash or are wrong on Apple's GPU
+
+# Most failures of a GPU are plain RuntimeErrors, which only their words tell from a bug of ours.
+_GPU_FAILURE = re.compile(r"\b(AcceleratorError|OutOfMemoryError|CUDA|cuDNN|HIP|MPS)\b")
+_USE_THE_CPU = "try --device cpu"
 
 
 class InputError(Exception):
@@ -21,17 +37,23 @@ class InputError(Exception):
 
 @contextmanager
 def failing_as(message: str) -> Iterator[None]:
-    """For foreign files and networks, which can fail in any way. The cause takes the place of `{cause}`."""
+    """For foreign files and networks, which can fail in any way. The cause replaces `{cause}`."""
     try:
         yield
     except InputError:
         raise
     except Exception as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:100]
-        raise InputError(message.replace("{cause}", cause)) from error
+        raise InputError(message.replace("{cause}", _cause(error))) from error
+
+
+def _cause(error: Exception) -> str:
+    """An exception as one short line."""
+    words = f"{type(error).__name__}: {error}".split()
+    return " ".join(words)[:_LONGEST_CAUSE]
 
 
 def note(message: str) -> None:
+    """Tell the user something. Standard output is kept for results."""
     if RANK == 0:
         print(message, file=sys.stderr)
 
@@ -43,16 +65,32 @@ def command() -> Iterator[None]:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
-        yield
+        try:
+            yield
+        finally:
+            sys.stdout.flush()  # a closed pipe must show now, while it can still be caught
+    except BrokenPipeError:  # as after `| head`, whose reader has all that it wants
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(nowhere, stream.fileno())  # or Python fails again when it flushes at exit
+        sys.exit(_PIPE_CLOSED)
     except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
+    except RuntimeError as error:
+        if not _GPU_FAILURE.search(repr(error)):
+            raise
+        sys.exit(f"error: the GPU failed ({_cause(error)}); {_USE_THE_CPU}")
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(_INTERRUPTED)
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser that has --device, and whose errors are one line."""
+
     def __init__(self, description: str | None) -> None:
-        super().__init__(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+        super().__init__(
+            description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
         self.add_argument("--device", help="cpu, cuda or mps (default: the best one here)")
 
     def error(self, message: str) -> NoReturn:
@@ -74,6 +112,36 @@ def number(kind: type, low: float = 0, high: float = math.inf) -> Callable[[str]
 
 def choose_device(name: str | None = None) -> torch.device:
     """The device asked for, else CUDA, else Apple's GPU, else the CPU."""
-    name = name or ("cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu")
-    with failing_as(f"--device {name} cannot be used ({{cause}})"):
-        return torch.zeros(1, device=name).device
+    name = name or _best_device()
+    with failing_as(f"--device {name} cannot be used ({{cause}}); {_USE_THE_CPU}"):
+        # A GPU that this torch was not built for still hands out memory. Only computing shows it.
+        x = torch.zeros(2, 2, device=name)
+        (x @ x).sum().item()
+    return x.device
+
+
+def _best_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    mps_is_sound = TorchVersion(torch.__version__) >= _FIRST_TORCH_FOR_MPS
+    if mps_is_sound and torch.backends.mps.is_available():
+        return "mps"
+    return "cpu"
+
+
+def _shell_line(words: list[str]) -> str:
+    """A command for the user to paste, quoted for this platform's shell."""
+    if sys.platform == "win32":
+        return " ".join(map(_windows_word, words))
+    return shlex.join(words)
+
+
+def _windows_word(word: str) -> str:
+    """Quote with double quotes, the only kind that both cmd and PowerShell know.
+
+    Inside them cmd still expands %NAME%, and PowerShell $ and `. No escape suits both.
+    """
+    if re.fullmatch(r"[\w./\\:-]+", word):
+        return word
+    word = re.sub(r'(\\+)(?="|$)', r"\1\1", word)  # a backslash would escape the quote after it
+    return '"' + word.replace('"', '""') + '"'

@@ -1,15 +1,199 @@
-"""Visual tokens -> pixels: a generator after X-LXMERT's, its discriminator, and their losses."""
+"""Visual tokens -> pixels: the GAN's generator, its discriminator, and their losses.
+
+The paper takes its generator from X-LXMERT (Cho et al. 2020). It starts from the 8x8 grid of
+tokens and doubles the size, block by block, until it has a picture. train.py teaches it to rebuild
+photos from their true tokens; the Transformer plays no part in that.
+
+Three things are not in the paper, and let a small GAN learn in minutes: the generator starts from
+a mosaic, the discriminator reads a frozen ResNet, and a warm-up trains without the discriminator.
+
+Pictures are (B, 3, S, S) from 0 to 1, and `cells` are visual tokens, (B, 64).
+"""
+
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
-from config import GRID, Config
-from features import PATCH
+from config import GRID, PATCH, Config
 
-# Pictures are (B, 3, S, S) from 0 to 1, and `cells` are visual tokens, (B, 64).
 Views = list[Tensor]  # pictures, and what the first three stages of a frozen ResNet-18 make of them
+
+_LEAK = 0.2  # the slope of leaky ReLU below zero, as in most GANs since DCGAN
+_MOST_CHANNELS = 512  # widths double as the size halves; the cap keeps the 8x8 layers affordable
+_DETAIL_SCALE = 0.2  # about the spread of a pixel's values, so that the blocks can work at scale 1
+_RESNET_CHANNELS = 128 + 256  # of ResNet-18's second and third stages
+
+# X-LXMERT's weights. The hinge and token losses have weight 1.
+_PERCEPTUAL_WEIGHT = 10
+_MATCHING_WEIGHT = 10
+_PIXEL_WEIGHT = 10  # in the warm-up, pixels take the place of feature matching, and its weight
+
+
+class Generator(nn.Module):
+    """Visual tokens and noise -> a picture."""
+
+    def __init__(self, config: Config, codes: Tensor, patches: Tensor) -> None:
+        """`codes` (K, D) are the centroids, by `model.pca`; `patches` are their mean patches."""
+        super().__init__()
+        widths = channels(config)[::-1]  # from 8x8 up to the whole picture
+        layout_width = widths[0]
+        self.codes = nn.Buffer(codes.clone())
+        self.patches = nn.Buffer(patches.clone())
+        self.read = nn.Sequential(
+            nn.Conv2d(codes.shape[1], layout_width, 1),
+            nn.Conv2d(layout_width, layout_width, 3, padding=1),  # a cell meets its neighbours
+            nn.LeakyReLU(_LEAK),
+        )
+        self.blocks = nn.ModuleList(
+            UpBlock(inputs, outputs, layout_width) for inputs, outputs in pairwise(widths)
+        )
+
+    def forward(self, cells: Tensor, noise: Tensor) -> Tensor:
+        """`noise` is (B, 1, S, S), and sets the picture's size."""
+        size = noise.shape[-1]
+        codes = self.codes[cells].unflatten(1, (GRID, GRID))  # (B, 8, 8, D)
+        layout = self.read(codes.permute(0, 3, 1, 2))  # (B, C, 8, 8): what belongs where
+        picture = mosaic(self.patches, cells, size)  # not in the paper, which starts from nothing
+        x = layout
+        for block in self.blocks:
+            x, detail = block(x, layout, noise)
+            picture = picture + resize(detail, size)
+        return picture
+
+
+class UpBlock(nn.Module):
+    """A residual block that doubles the size, and adds its own detail to the picture."""
+
+    def __init__(self, inputs: int, outputs: int, layout_width: int) -> None:
+        super().__init__()
+        self.spade1 = Spade(inputs, layout_width)
+        self.conv1 = conv(inputs, outputs)
+        self.spade2 = Spade(outputs, layout_width)
+        self.conv2 = conv(outputs, outputs)
+        self.skip = conv(inputs, outputs, kernel=1)
+        self.to_rgb = nn.Conv2d(outputs, 3, 1, bias=False)
+        self.noise_weight = nn.Parameter(torch.zeros(outputs, 1, 1))
+        nn.init.zeros_(self.to_rgb.weight)  # an untrained generator paints the mosaic
+
+    def forward(self, x: Tensor, layout: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """(B, inputs, s, s) -> (B, outputs, 2s, 2s), and the detail, (B, 3, 2s, 2s)."""
+        size = 2 * x.shape[-1]
+        h = self.spade1(x, layout)
+        h = self.conv1(F.interpolate(h, size))
+        h = h + self.noise_weight * F.interpolate(noise, size)  # grain that the tokens cannot know
+        shortcut = resize(self.skip(x), size)
+        h = self.spade2(h, layout)
+        x = shortcut + self.conv2(h)
+        return x, _DETAIL_SCALE * self.to_rgb(x)
+
+
+class Spade(nn.Module):
+    """SPADE (Park et al. 2019): normalise, then let the tokens scale and shift each place.
+
+    Normalising would wash the tokens out, layer by layer. This way every layer meets them afresh.
+    """
+
+    def __init__(self, width: int, layout_width: int) -> None:
+        super().__init__()
+        self.scale = nn.Conv2d(layout_width, width, 1)
+        self.shift = nn.Conv2d(layout_width, width, 1)
+
+    def forward(self, x: Tensor, layout: Tensor) -> Tensor:
+        size = x.shape[-1]
+        scale = resize(1 + self.scale(layout), size)
+        shift = resize(self.shift(layout), size)
+        x = F.group_norm(x, num_groups=1)  # each picture on its own, whatever is in the batch
+        x = torch.addcmul(shift, x, scale)  # shift + x * scale
+        return F.leaky_relu(x, _LEAK)
+
+
+class Discriminator(nn.Module):
+    """For each of the 8x8 cells: is it real, and which visual token is it?"""
+
+    def __init__(self, config: Config, clusters: int) -> None:
+        super().__init__()
+        widths = [3, *channels(config)[1:]]  # from the whole picture down to 8x8
+        width = widths[-1]
+        self.layers = nn.ModuleList(
+            conv(inputs, outputs, kernel=4, stride=2) for inputs, outputs in pairwise(widths)
+        )
+        self.read = conv(_RESNET_CHANNELS, width, kernel=1)
+        self.last = conv(width, width)
+        self.judge = conv(width, 1)
+        self.classify = nn.Linear(width, clusters)
+
+    def forward(self, views: Views) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """Realness (B, 1, 8, 8), the logits of each cell's token (B * 64, K), and hidden layers."""
+        x = 4 * views[0] - 2  # pixels have a mean near 1/2 and a spread near 1/4: make that 0 and 1
+        x = x.contiguous(memory_format=torch.channels_last)  # the ResNet's layout
+        hidden = []
+        for layer in self.layers:
+            x = F.leaky_relu(layer(x), _LEAK)
+            hidden.append(x)
+
+        # Not in the paper: the ResNet already knows what photos look like, which saves a small
+        # discriminator from learning it.
+        stages = torch.cat([resize(view, GRID) for view in views[2:]], dim=1)
+        x = x + F.leaky_relu(self.read(stages), _LEAK)
+
+        x = F.leaky_relu(self.last(x), _LEAK)  # (B, C, 8, 8)
+        realness = self.judge(x)
+        logits = self.classify(x.permute(0, 2, 3, 1).flatten(0, 2))
+        return realness, logits, hidden
+
+
+def discriminator_losses(
+    discriminator: nn.Module, real: Views, fake: Views, cells: Tensor
+) -> dict[str, Tensor]:
+    """Score real cells above 1 and painted ones below -1, and name the token of each real cell."""
+    # One batch of both. `detach` keeps these losses from training the generator.
+    both = [torch.cat([a, b.detach()]) for a, b in zip(real, fake, strict=True)]
+    realness, logits, _ = discriminator(both)
+    of_real, of_fake = realness.chunk(2)
+    real_logits, _ = logits.chunk(2)
+    return {
+        "d_hinge": F.relu(1 - of_real).mean() + F.relu(1 + of_fake).mean(),
+        "d_tokens": F.cross_entropy(real_logits, cells.flatten()),
+    }
+
+
+def generator_losses(
+    discriminator: nn.Module | None, real: Views, fake: Views, cells: Tensor
+) -> dict[str, Tensor]:
+    """The four losses, already weighted. A painting should
+
+    perceptual: look like its photo to the frozen ResNet,
+    hinge:      pass for real,
+    matching:   look like its photo to the discriminator's hidden layers,
+    tokens:     show in each cell the token that was asked for.
+    """
+    perceptual = _PERCEPTUAL_WEIGHT * distance(fake[1:], real[1:])
+    if discriminator is None:  # the warm-up, which is not in the paper
+        pixels = _PIXEL_WEIGHT * F.l1_loss(fake[0], real[0])
+        return {"perceptual": perceptual, "pixels": pixels}
+
+    realness, logits, fake_hidden = discriminator(fake)
+    _, _, real_hidden = discriminator(real)
+    matching = _MATCHING_WEIGHT * distance(fake_hidden, real_hidden)
+    tokens = F.cross_entropy(logits, cells.flatten())
+    hinge = -realness.mean()
+    return {"perceptual": perceptual, "hinge": hinge, "matching": matching, "tokens": tokens}
+
+
+def distance(ours: list[Tensor], theirs: list[Tensor]) -> Tensor:
+    """The mean absolute difference between two lists of layers. Only `ours` is moved by it."""
+    layers = [F.l1_loss(a, b.detach()) for a, b in zip(ours, theirs, strict=True)]
+    return torch.stack(layers).mean()
+
+
+def mosaic(patches: Tensor, cells: Tensor, size: int) -> Tensor:
+    """Not in the paper: paint each cell with its cluster's mean patch. This needs no GAN."""
+    grid = patches[cells].transpose(1, 2).unflatten(2, (GRID, GRID))  # (B, 3 * PATCH**2, 8, 8)
+    picture = F.pixel_shuffle(grid, PATCH)  # (B, 3, 8 * PATCH, 8 * PATCH)
+    return resize(picture, size)
 
 
 def conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Module:
@@ -19,105 +203,9 @@ def conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Modu
 
 def channels(config: Config) -> list[int]:
     """Channels at each size, from the whole picture down to 8x8."""
-    return [min(config.gan_width * 2**level, 512) for level in range((config.picture_size // GRID).bit_length())]
+    sizes = (config.picture_size // GRID).bit_length()  # 64 pixels have four: 64, 32, 16 and 8
+    return [min(config.gan_width * 2**level, _MOST_CHANNELS) for level in range(sizes)]
 
 
 def resize(x: Tensor, size: int) -> Tensor:
     return F.interpolate(x, size, mode="bilinear")
-
-
-def mosaic(patches: Tensor, cells: Tensor, size: int) -> Tensor:
-    """Paint each cell with its cluster's mean patch: the picture that needs no GAN."""
-    return resize(F.pixel_shuffle(patches[cells].transpose(1, 2).unflatten(2, (GRID, GRID)), PATCH), size)
-
-
-class Spade(nn.Module):
-    """Normalise, then let the tokens scale and shift each place, so that no layer forgets them (Park et al. 2019)."""
-
-    def __init__(self, width: int, layout_width: int) -> None:
-        super().__init__()
-        self.scale, self.shift = nn.Conv2d(layout_width, width, 1), nn.Conv2d(layout_width, width, 1)
-
-    def forward(self, x: Tensor, layout: Tensor) -> Tensor:
-        scale, shift = resize(1 + self.scale(layout), x.shape[-1]), resize(self.shift(layout), x.shape[-1])
-        return F.leaky_relu(torch.addcmul(shift, F.group_norm(x, 1), scale), 0.2)
-
-
-class UpBlock(nn.Module):
-    """A residual block that doubles the size, and adds its own detail to the picture."""
-
-    def __init__(self, inputs: int, outputs: int, layout_width: int) -> None:
-        super().__init__()
-        self.spade1, self.conv1 = Spade(inputs, layout_width), conv(inputs, outputs)
-        self.spade2, self.conv2 = Spade(outputs, layout_width), conv(outputs, outputs)
-        self.skip, self.to_rgb = conv(inputs, outputs, 1), nn.Conv2d(outputs, 3, 1, bias=False)
-        self.noise_weight = nn.Parameter(torch.zeros(outputs, 1, 1))
-        nn.init.zeros_(self.to_rgb.weight)  # an untrained generator paints the mosaic
-
-    def forward(self, x: Tensor, layout: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        size = 2 * x.shape[-1]
-        h = self.conv1(F.interpolate(self.spade1(x, layout), size))
-        h = h + self.noise_weight * F.interpolate(noise, size)  # grain that the tokens cannot know
-        x = resize(self.skip(x), size) + self.conv2(self.spade2(h, layout))
-        return x, 0.2 * self.to_rgb(x)
-
-
-class Generator(nn.Module):
-    def __init__(self, config: Config, codes: Tensor, patches: Tensor) -> None:
-        """`codes` (K, D) are the centroids, by `model.reduce`; `patches` are the clusters' mean patches."""
-        super().__init__()
-        widths = channels(config)[::-1]
-        self.codes, self.patches = nn.Buffer(codes.clone()), nn.Buffer(patches.clone())
-        narrow, spread = nn.Conv2d(codes.shape[1], widths[0], 1), nn.Conv2d(widths[0], widths[0], 3, padding=1)
-        self.read = nn.Sequential(narrow, spread, nn.LeakyReLU(0.2))
-        self.blocks = nn.ModuleList(UpBlock(a, b, widths[0]) for a, b in zip(widths, widths[1:], strict=False))
-
-    def forward(self, cells: Tensor, noise: Tensor) -> Tensor:
-        """`noise` is (B, 1, S, S). The blocks learn what to add to the mosaic."""
-        x = layout = self.read(self.codes[cells].unflatten(1, (GRID, GRID)).permute(0, 3, 1, 2))
-        picture = mosaic(self.patches, cells, noise.shape[-1])
-        for block in self.blocks:
-            x, detail = block(x, layout, noise)
-            picture = picture + resize(detail, noise.shape[-1])
-        return picture
-
-
-class Discriminator(nn.Module):
-    """For each of the 8x8 cells: is it real, and which visual token is it?"""
-
-    def __init__(self, config: Config, clusters: int) -> None:
-        super().__init__()
-        widths = [3, *channels(config)[1:]]
-        self.layers = nn.ModuleList(conv(a, b, 4, 2) for a, b in zip(widths, widths[1:], strict=False))
-        self.read, self.last = conv(128 + 256, widths[-1], 1), conv(widths[-1], widths[-1])
-        self.judge, self.classify = conv(widths[-1], 1), nn.Linear(widths[-1], clusters)
-
-    def forward(self, views: Views) -> tuple[Tensor, Tensor, list[Tensor]]:
-        x = (4 * views[0] - 2).contiguous(memory_format=torch.channels_last)
-        hidden = [x := F.leaky_relu(layer(x), 0.2) for layer in self.layers]
-        # The ResNet already knows what photos look like, which saves a small discriminator from learning it.
-        known = self.read(torch.cat([resize(view, GRID) for view in views[2:]], dim=1))
-        x = F.leaky_relu(self.last(x + F.leaky_relu(known, 0.2)), 0.2)
-        return self.judge(x), self.classify(x.permute(0, 2, 3, 1).flatten(0, 2)), hidden
-
-
-def distance(ours: list[Tensor], theirs: list[Tensor]) -> Tensor:
-    """Mean absolute difference between two networks' layers."""
-    return torch.stack([F.l1_loss(a, b.detach()) for a, b in zip(ours, theirs, strict=True)]).mean()
-
-
-def discriminator_losses(discriminator: nn.Module, real: Views, fake: Views, cells: Tensor) -> dict[str, Tensor]:
-    realness, logits, _ = discriminator([torch.cat([a, b.detach()]) for a, b in zip(real, fake, strict=True)])
-    of_real, of_fake = realness.chunk(2)
-    hinge = F.relu(1 - of_real).mean() + F.relu(1 + of_fake).mean()
-    return {"d_hinge": hinge, "d_tokens": F.cross_entropy(logits.chunk(2)[0], cells.flatten())}
-
-
-def generator_losses(discriminator: nn.Module | None, real: Views, fake: Views, cells: Tensor) -> dict[str, Tensor]:
-    """The four losses, already weighted. In the warm-up, pixels stand in for the discriminator."""
-    perceptual = 10 * distance(fake[1:], real[1:])
-    if discriminator is None:
-        return {"perceptual": perceptual, "pixels": 10 * F.l1_loss(fake[0], real[0])}
-    realness, logits, hidden = discriminator(fake)
-    matching, tokens = 10 * distance(hidden, discriminator(real)[2]), F.cross_entropy(logits, cells.flatten())
-    return {"perceptual": perceptual, "hinge": -realness.mean(), "matching": matching, "tokens": tokens}

@@ -1,4 +1,12 @@
-"""Words <-> token ids, with BERT's word pieces and BERT's embeddings to start from."""
+"""Words <-> token ids, with BERT's word pieces and BERT's embeddings to start from.
+
+    "A snowboarder!"  ->  a, snowboarder  ->  a, snow, ##board, ##er  ->  3, 4, 5, 6
+                   split_words         word_pieces            Vocabulary.encode
+
+The paper uses all of BERT's vocabulary. We keep only the pieces that the training captions need,
+so that the output layer is small. Languages other than English are not in the paper either: what
+they need is at the foot of this file.
+"""
 
 import re
 import unicodedata
@@ -10,29 +18,45 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from config import MASK, PAD, SPECIAL
+from config import SEP as SEP
+from config import UNK as UNK
 from files import hub_file
 
-SPECIAL = ("[PAD]", "[SEP]", "[UNK]")
-PAD, SEP, UNK = range(3)
-MASK = -1  # a hidden word or cell. It is in neither vocabulary, so it can never be predicted
-BERTS = {"minilm": ("sentence-transformers/all-MiniLM-L6-v2", "embeddings.word_embeddings.weight"),
-         "bert-base": ("google-bert/bert-base-uncased", "bert.embeddings.word_embeddings.weight")}
+# Each BERT's repository on the Hugging Face hub, and the name of its table of word embeddings.
+BERTS = {
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "embeddings.word_embeddings.weight"),
+    "bert-base": ("google-bert/bert-base-uncased", "bert.embeddings.word_embeddings.weight"),
+}
+_RANDOM_WIDTH = 384  # random embeddings stand in for MiniLM's, so they are as wide
+_LONGEST_WORD = 100  # as in BERT: the search for pieces is quadratic, so longer words stay whole
 
 
 def split_words(caption: str) -> list[str]:
-    """Lower-case words without punctuation. Brackets go too, so a caption cannot spell a special token."""
-    caption = unicodedata.normalize("NFC", caption).lower().replace("\u2019", "'")
-    caption = re.sub(r" (?='s\b|n't\b)", "", caption)  # Flickr writes "man 's"
-    return re.findall(r"\w+(?:['-]\w+)*", caption)
+    """Lower-case words without punctuation, so that no caption can spell a special token."""
+    caption = _space_characters(_normalize(caption))
+    return _WORD.findall(caption)
+
+
+def _normalize(caption: str) -> str:
+    """One spelling for what can be typed in several ways."""
+    caption = unicodedata.normalize("NFC", caption).lower()
+    caption = caption.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    return re.sub(r" (?='s\b|n't\b)", "", caption)  # Flickr writes "man 's"
 
 
 def word_pieces(word: str, known: dict[str, int]) -> list[str]:
-    """WordPiece: take the longest known piece, again and again. "snowboarder" -> snow ##board ##er."""
-    pieces, start = [], 0
+    """WordPiece: take the longest known piece, again and again. "snowy" -> snow ##y."""
+    if len(word) > _LONGEST_WORD:
+        return [word]
+    pieces = []
+    start = 0
     while start < len(word):
-        prefix = "##" if start else ""
-        end = next((end for end in range(len(word), start, -1) if prefix + word[start:end] in known), None)
-        if end is None:
+        prefix = "##" if start else ""  # marks a piece that goes on with a word
+        end = len(word)
+        while end > start and prefix + word[start:end] not in known:
+            end -= 1
+        if end == start:
             return [word]  # it cannot be spelled, so it becomes a token of its own
         pieces.append(prefix + word[start:end])
         start = end
@@ -40,41 +64,122 @@ def word_pieces(word: str, known: dict[str, int]) -> list[str]:
 
 
 def bert_ids(bert: str) -> dict[str, int]:
-    text = Path(hub_file(BERTS[bert][0], "vocab.txt")).read_text(encoding="utf-8") if bert in BERTS else ""
+    """Each of BERT's pieces, with its row in BERT's embeddings. "random" knows no pieces."""
+    text = ""
+    if bert in BERTS:
+        repository, _ = BERTS[bert]
+        text = Path(hub_file(repository, "vocab.txt")).read_text(encoding="utf-8")
     return {piece: index for index, piece in enumerate(text.split("\n"))}
 
 
 class Vocabulary:
-    """The words of the training captions, commonest first, each with the pieces that spell it."""
+    """The words of the training captions, commonest first, each with the pieces that spell it.
 
-    def __init__(self, spelling: dict[str, list[str]]) -> None:
+    A run saved in format 1 learned its words by rules that fit only English. `format_1` keeps
+    those rules, since other words would mean nothing to its weights.
+    """
+
+    def __init__(self, spelling: dict[str, list[str]], format_1: bool = False) -> None:
         self.spelling = spelling
-        self.tokens = list(dict.fromkeys([*SPECIAL, *(piece for pieces in spelling.values() for piece in pieces)]))
+        self.format_1 = format_1
+        pieces = [piece for pieces in spelling.values() for piece in pieces]
+        self.tokens = list(dict.fromkeys([*SPECIAL, *pieces]))  # each once, in order
         self.ids = {token: index for index, token in enumerate(self.tokens)}
 
+    def split(self, caption: str) -> list[str]:
+        """A caption's words, as this vocabulary splits them."""
+        if self.format_1:
+            return _FORMAT_1_WORD.findall(_normalize(caption))
+        return split_words(caption)
+
     def extended(self, captions: Iterable[str], words: int, bert: str) -> "Vocabulary":
-        """This vocabulary with the commonest `words` of `captions` added. Old tokens keep their ids."""
-        counts, known = Counter(word for caption in captions for word in split_words(caption)), bert_ids(bert)
-        new = {word: word_pieces(word, known) for word, _ in counts.most_common(words) if word not in self.spelling}
-        return Vocabulary(self.spelling | new)
+        """This vocabulary and the commonest `words` of `captions`. Old tokens keep their ids."""
+        counts = Counter(word for caption in captions for word in self.split(caption))
+        known = bert_ids(bert)
+        spelling = dict(self.spelling)
+        for word, _ in counts.most_common(words):
+            if word in spelling:
+                continue
+            if word.isascii() or self.format_1:
+                spelling[word] = word_pieces(word, known)
+            else:
+                # BERT spells other alphabets letter by letter: three words would fill a caption.
+                spelling[word] = [word]
+        return Vocabulary(spelling, self.format_1)
 
     def encode(self, caption: str) -> list[int]:
-        return [self.ids[piece] for word in split_words(caption) for piece in self.spelling.get(word, ["[UNK]"])]
+        """A caption -> ids. A word that training never saw becomes [UNK]."""
+        ids = []
+        for word in self.split(caption):
+            pieces = self.spelling.get(word, ["[UNK]"])
+            ids += [self.ids[piece] for piece in pieces]
+        return ids
 
     def decode(self, ids: Iterable[int]) -> str:
-        return " ".join("[MASK]" if i == MASK else self.tokens[i] for i in ids if i != PAD).replace(" ##", "")
+        """Ids -> a caption, without its padding."""
+        tokens = ["[MASK]" if i == MASK else self.tokens[i] for i in ids if i != PAD]
+        caption = " ".join(tokens).replace(" ##", "")
+        return caption if self.format_1 else _join_characters(caption)
 
     def embeddings(self, bert: str) -> Tensor:
         """BERT's vector for each token, and a random one where BERT has none: (V, BERT's width)."""
         if bert == "random":
-            return torch.randn(len(self.tokens), 384)
-        (repository, name), known = BERTS[bert], bert_ids(bert)
+            return torch.randn(len(self.tokens), _RANDOM_WIDTH)
+        repository, name = BERTS[bert]
+        known = bert_ids(bert)
         table = safe_open(hub_file(repository, "model.safetensors"), "pt").get_tensor(name)
-        fresh = table.mean(0) + table.std(0) * torch.randn(len(self.tokens), table.shape[1])
-        return torch.stack([table[known[token]] if token in known else fresh[i] for i, token in enumerate(self.tokens)])
+        noise = torch.randn(len(self.tokens), table.shape[1])
+        vectors = table.mean(0) + table.std(0) * noise  # spread as BERT's own are
+        for index, token in enumerate(self.tokens):
+            if token in known:
+                vectors[index] = table[known[token]]
+        return vectors
 
 
 def pad(captions: list[list[int]], length: int, rows: int = 0) -> Tensor:
     """Cut or pad each caption to `length`, and add empty captions up to `rows`: (N, L)."""
     captions = captions + [[]] * (rows - len(captions))
-    return torch.tensor([(ids + [PAD] * length)[:length] for ids in captions], dtype=torch.long).view(-1, length)
+    padded = [(ids + [PAD] * length)[:length] for ids in captions]
+    return torch.tensor(padded, dtype=torch.long).view(-1, length)
+
+
+# Not in the paper: what a word is in any script.
+
+
+def _mark_ranges() -> str:
+    """Unicode's combining marks, as ranges for a character class. `re` has no name for them."""
+    characters = map(chr, range(0x20000))  # every alphabet lies in these first two planes
+    kinds = "".join(unicodedata.category(character)[0] for character in characters)
+    return "".join(f"{chr(run.start())}-{chr(run.end() - 1)}" for run in re.finditer("M+", kinds))
+
+
+# `\w` leaves out what belongs to the letter before it: marks, such as the vowel signs of Hindi and
+# Thai, and the two joiners, which shape letters in Persian and in the Indic scripts.
+_MARKS = _mark_ranges()
+_MARKS += "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"
+_MARKS += "\U000e0100-\U000e01ef"  # these choose among the forms of a Chinese character
+
+_WORD = re.compile(rf"\w[\w{_MARKS}]*(?:['-]\w[\w{_MARKS}]*)*")  # "t-shirt" and "man's" are one
+_FORMAT_1_WORD = re.compile(r"\w+(?:['-]\w+)*")
+
+# These scripts put no spaces between words. Finding the words would take a dictionary, so each
+# character, with its marks, counts as one.
+_UNSPACED = (
+    "\u0e00-\u0eff"  # Thai and Lao
+    "\u1000-\u109f\ua9e0-\ua9ff\uaa60-\uaa7f"  # Myanmar
+    "\u1780-\u17ff"  # Khmer
+    "\u3040-\u30ff\u31f0-\u31ff\uff66-\uff9f"  # Japanese kana
+    "\u3005-\u3007\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"  # Chinese characters
+)
+_CHARACTER = re.compile(f"[{_UNSPACED}][{_MARKS}]*")
+_SPACED_CHARACTER = re.compile(f" ?({_CHARACTER.pattern}) ?")
+
+
+def _space_characters(caption: str) -> str:
+    """Put spaces around each character of an unspaced script, which makes it a word."""
+    return _CHARACTER.sub(r" \g<0> ", caption)
+
+
+def _join_characters(caption: str) -> str:
+    """Take those spaces out again: "一 只 dog 在 跑" -> "一只dog在跑"."""
+    return _SPACED_CHARACTER.sub(r"\1", caption)
