@@ -1,5 +1,6 @@
 """Photos as people store them -> upright RGB pictures -> tensors, and back."""
 
+import os
 import struct
 import warnings
 from collections.abc import Iterable, Iterator
@@ -36,6 +37,10 @@ def photo_suffixes() -> set[str]:
     return (readable - NOT_PHOTOS) | {".mpo", *APPLE_FORMATS}
 
 
+def has_photo_suffix(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in photo_suffixes()
+
+
 def find_photos(path: Path) -> list[Path]:
     """The photos in and under a folder, by name. Anything but a folder is taken to be a photo."""
     if not path.is_dir():
@@ -43,7 +48,7 @@ def find_photos(path: Path) -> list[Path]:
     found = []
     for file in sorted(path.rglob("*")):
         hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
-        if file.suffix.lower() in photo_suffixes() and not hidden and not file.is_dir():
+        if has_photo_suffix(file.name) and not hidden and not file.is_dir():
             found.append(file)
     if not found:
         raise InputError(f"{path}: no photos in this folder")

@@ -1,0 +1,182 @@
+"""One row of a table, or one JSON object -> a photo's name with its captions as plain text."""
+
+import ast
+import html
+import json
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from console import InputError
+from files._remarks import Remark, excerpt
+from files._splits import SPLITS, standard_split
+
+MAX_CAPTION = 20_000  # characters. The densest published captions have about a thousand words
+
+# Of several such columns, the first one here is read.
+IMAGE_COLUMNS = (
+    *("image", "file_name", "filename", "image_name", "image_path", "file", "photo", "image_id"),
+    *("image_file", "image_file_name", "file_path", "path", "img", "picture"),
+)
+CAPTION_COLUMNS = (
+    *("caption", "captions", "text", "comment", "description"),
+    *("sentence", "sentences", "prompt", "alt_text"),
+)
+MAYBE_SPLIT_COLUMNS = ("set", "subset", "partition")  # only where the cell names a split
+
+STRING = r"""(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""
+PRINTED_LIST = re.compile(rf"[\[(](?:\s*+{STRING}\s*+,?)*+\s*+[\])]")  # NumPy's has no commas
+LIST_START = re.compile(rf"\[\s*{STRING}\s*[,'\"]")
+
+# HTML's own tags only: "<unk>" and "a < b" are text.
+TAG = r"</?(?:{})(?:\s+[\w-]+\s*=[^<>]*)?\s*/?>"
+INLINE_TAG = re.compile(TAG.format("a|b|i|u|em|strong|span|font|small|sub|sup|code|mark"), re.I)
+BLOCK_TAG = re.compile(TAG.format("br|p|div|hr|img|li|ul|ol|h[1-6]|td|tr|figcaption"), re.I)
+ENTITY = re.compile(r"&#?\w{1,32};")
+
+
+@dataclass
+class Photo:
+    name: str  # as the caption file has it
+    captions: list[str]
+    split: str = ""
+    id: str = ""  # COCO's number, by which results files name a photo
+    path: Path = Path()
+    source: str = field(default="", compare=False)  # the file, and how it was understood
+
+
+Rows = Iterator[Photo | Remark]  # what every reader gives
+
+
+@dataclass
+class Columns:
+    """What a header, or an object's keys, hold. The names are as written."""
+
+    image: str | None
+    captions: list[str]
+    split: str | None
+    maybe_splits: list[str]
+    id: str | None
+    description: str
+
+
+def column_name(text: str) -> str:
+    return re.sub(r"[\s-]+", "_", text.strip().lower())
+
+
+def bare(name: str) -> str:
+    """What "File Name", "file_name" and "FileName" have in common."""
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+@lru_cache
+def find_columns(names: tuple[str, ...]) -> Columns:
+    written = {bare(name): name for name in names}
+    images = [written[bare(column)] for column in IMAGE_COLUMNS if bare(column) in written]
+    families = [numbered(names, column) for column in CAPTION_COLUMNS]
+    captions = next(filter(None, families), [])
+    image = images[0] if images else None
+
+    description = f'photos in column "{image}", captions in {quoted(captions)}'
+    lookalikes = [name for family in families for name in family]
+    lookalikes += [name for name in names if "caption" in name.lower()]
+    unread = [name for name in dict.fromkeys(lookalikes) if name not in captions]
+    if unread:
+        description += f"; not read: {quoted(unread)}"
+    maybe_splits = [written[column] for column in MAYBE_SPLIT_COLUMNS if column in written]
+    split = written.get("split")
+    return Columns(image, captions, split, maybe_splits, written.get("imageid"), description)
+
+
+def numbered(names: tuple[str, ...], column: str) -> list[str]:
+    """The names such as "caption", "caption 2" and "Caption_3"."""
+    return [name for name in names if bare(name).rstrip("0123456789") == bare(column)]
+
+
+def quoted(names: list[str]) -> str:
+    return ", ".join(f'"{name}"' for name in names)
+
+
+def read_record(record: Any, where: str, line: str = "") -> Rows:
+    """A table's row or a JSON object: one photo, with one caption or several."""
+    columns = find_columns(tuple(record) if isinstance(record, dict) else ())
+    name = record[columns.image] if columns.image else None
+    try:
+        if not isinstance(name, str | int) or not str(name).strip():
+            raise ValueError(f"it names no photo (in {IMAGE_COLUMNS[0]!r} or the like)")
+        if not columns.captions:
+            raise ValueError(f"it has no caption (in {CAPTION_COLUMNS[0]!r} or the like)")
+        captions = captions_in([record[column] for column in columns.captions])
+    except ValueError as cause:
+        yield Remark(where, f"skipped, {cause}", line or json.dumps(record, ensure_ascii=False))
+        return
+
+    split = str(record[columns.split] or "") if columns.split else ""
+    for column in columns.maybe_splits:
+        if not split and standard_split(str(record[column])) in SPLITS:
+            split = record[column]
+    number = str(record[columns.id]) if columns.id else ""
+    yield from cleaned(Photo(str(name), captions, split, number, source=columns.description), where)
+
+
+def captions_in(cells: list[Any]) -> list[str]:
+    """The texts in a row's caption cells, each of which may be a list."""
+    texts = []
+    for cell in cells:
+        if isinstance(cell, str):
+            cell = unpack_list(cell)
+        texts += cell if isinstance(cell, list) else [cell]
+    texts = [text for text in texts if text is not None]
+    if not texts:
+        raise ValueError("its caption is missing or null")
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError("its caption is not text")
+    if len(cells) > 1:  # a photo with fewer captions than there are columns
+        return [text for text in texts if text.strip()] or [""]
+    return texts
+
+
+def unpack_list(cell: str) -> list[Any]:
+    """A list that JSON, pandas or NumPy printed into a cell -> its items. Other text is one."""
+    text = cell.strip()
+    if text.startswith('["'):
+        with suppress(json.JSONDecodeError):
+            return json.loads(text)
+    if PRINTED_LIST.fullmatch(text):
+        with suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
+            return [ast.literal_eval(item) for item in re.findall(STRING, text)]
+    if LIST_START.match(text):
+        raise ValueError("its caption is a broken list")
+    return [cell]
+
+
+def cleaned(photo: Photo, where: str) -> Rows:
+    """The photo with its captions as plain text. Those of every format pass through here."""
+    captions = []
+    for caption in photo.captions:
+        if len(caption) > MAX_CAPTION:
+            raise InputError(
+                f"{where}: a caption of {len(caption):,} characters, and the limit is "
+                f"{MAX_CAPTION:,}: {excerpt(caption)}"
+            )
+        plain = without_markup(caption)
+        if plain != caption:
+            yield Remark(where, "HTML markup removed", caption)
+        plain = plain.encode(errors="ignore").decode()  # JSON can hold half an emoji
+        captions.append(" ".join(plain.split()))
+    photo.captions = captions
+    yield photo
+
+
+def without_markup(caption: str) -> str:
+    if "&" in caption:  # `html.unescape` alone would find "&not" in "pens&notes"
+        caption = ENTITY.sub(lambda entity: html.unescape(entity[0]), caption)
+    if "<" in caption:
+        caption = INLINE_TAG.sub("", caption)
+        caption = BLOCK_TAG.sub(" ", caption)
+    return caption

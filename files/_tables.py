@@ -1,0 +1,127 @@
+"""Captions in a table: CSV, or cells parted by semicolons, tabs or bars."""
+
+import csv
+import io
+import re
+from itertools import zip_longest
+from pathlib import Path
+
+from console import InputError
+from files._photos import has_photo_suffix
+from files._records import CAPTION_COLUMNS, IMAGE_COLUMNS, Rows, bare, find_columns, read_record
+from files._remarks import Remark, excerpt
+
+DELIMITERS = ",;\t|"
+RARE_IN_TEXT = "\t|"  # so that programs which write such tables often never quote
+TITLE_LINES = 20  # lines with text that may stand above the header
+LONGEST_CELL = 2**31 - 1  # the most that `csv` allows everywhere. Captions have their own limit
+QUOTING_RULE = 'put the whole cell in quotes, and write a quote inside it as ""'
+
+
+def read_table(path: Path, text: str, delimiter: str = DELIMITERS) -> Rows:
+    """The rows under the header. Of several delimiters, the header tells which one is in use."""
+    csv.field_size_limit(LONGEST_CELL)
+    lines = text.split("\n")
+    top, delimiter = find_header(path, lines, delimiter)
+    titles = [line for line in lines[:top] if has_words(line) and not line.startswith("sep=")]
+    if titles:
+        yield Remark(str(path), f"{len(titles)} lines above the header passed over", titles[0])
+
+    header = cells_of(lines[top], delimiter)
+    columns = find_columns(tuple(header))
+    names = [bare(name) for name in header]
+    for name in (columns.image or "", *columns.captions):
+        if names.count(bare(name)) > 1:
+            raise InputError(
+                f"{path}, line {top + 1}: the header must name {name!r} once; number further "
+                f'captions, as in "caption 2": {excerpt(lines[top])}'
+            )
+
+    body = "\n".join(lines[top + 1 :])
+    reader = csv.reader(
+        io.StringIO(body),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_NONE if never_quotes(body, delimiter) else csv.QUOTE_MINIMAL,
+        skipinitialspace=delimiter != "|",  # Flickr30k has a space after its bars, and no quoting
+        strict=True,
+    )
+    while True:
+        index = top + 1 + reader.line_num  # of the row's first line
+        where = f"{path}, line {index + 1}"
+        try:
+            row = next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            shown = excerpt(lines[index])
+            raise InputError(f"{where}: unbalanced quotes in {shown}; {QUOTING_RULE}") from None
+
+        record = dict(zip_longest(header, row[: len(header)]))
+        if swallows_rows(row, record[columns.image or ""] or "", delimiter):
+            last = top + 1 + reader.line_num
+            raise InputError(
+                f"{where}: a quote opens in {excerpt(lines[index])} and takes in the rows down to "
+                f"line {last}; remove it, or {QUOTING_RULE}"
+            )
+        if not any(map(has_words, row)) or lines[index].strip() == lines[top].strip():
+            continue  # empty, a Markdown table's rule, or the header again where files were joined
+        if any(cell.strip() for cell in row[len(header) :]):
+            cause = f"more cells than the header (an unquoted {delimiter!r}?)"
+            yield Remark(where, f"skipped, {cause}", lines[index])
+            continue
+        if not header[-1] and len(row) >= len(header) and row[len(header) - 1].strip():
+            yield Remark(where, "a cell in a column without a name is not read", lines[index])
+        yield from read_record(record, where, lines[index])
+
+
+def find_header(path: Path, lines: list[str], delimiters: str) -> tuple[int, str]:
+    """The index of the first line that names columns of photos and captions, and its delimiter."""
+    filled = [index for index, line in enumerate(lines) if has_words(line)]
+    for index in filled[: TITLE_LINES + 1]:
+        line = lines[index]
+        commonest_first = sorted(delimiters, key=line.count, reverse=True)
+        for delimiter in commonest_first:
+            columns = find_columns(tuple(cells_of(line, delimiter)))
+            if columns.image and columns.captions:
+                return index, delimiter
+        cells = cells_of(line, commonest_first[0])
+        if sum(map(has_words, cells)) > 1 and any(map(is_file_name, cells)):
+            break  # this is no title: the rows have begun
+    first = filled[0] if filled else 0
+    raise InputError(
+        f"{path}, line {first + 1}: the first row must name a column of photos "
+        f"({', '.join(IMAGE_COLUMNS[:3])}, ...) and one of captions "
+        f"({', '.join(CAPTION_COLUMNS[:3])}, ...), but it is {excerpt(lines[first])}"
+    )
+
+
+def cells_of(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
+
+
+def has_words(text: str) -> bool:
+    return re.search(r"\w", text) is not None
+
+
+def is_file_name(cell: str) -> bool:
+    return has_photo_suffix(cell.strip())
+
+
+def never_quotes(body: str, delimiter: str) -> bool:
+    """A cell such as `"Stop" says the sign` shows that the table's quotes are plain text."""
+    if delimiter not in RARE_IN_TEXT:
+        return False
+    goes_on = rf'(?:^|[{delimiter}])"[^"\n{delimiter}]++" *[^"\s{delimiter}]'
+    return re.search(goes_on, body, re.MULTILINE) is not None
+
+
+def swallows_rows(row: list[str], name: str, delimiter: str) -> bool:
+    """Whether a cell of several lines is rows between two stray quotes, and not one caption."""
+    lines = [line for cell in row if "\n" in cell for line in cell.split("\n")]
+    pieces = [piece for line in lines if delimiter in line for piece in line.split(delimiter)]
+    if delimiter in RARE_IN_TEXT:
+        return bool(pieces)
+    if is_file_name(name):
+        return any(map(is_file_name, pieces))
+    return any(re.fullmatch(r"\S*\d\S*", piece) for piece in pieces)  # names such as "p3" or "17"
