@@ -145,3 +145,15 @@ def _windows_word(word: str) -> str:
         return word
     word = re.sub(r'(\\+)(?="|$)', r"\1\1", word)  # a backslash would escape the quote after it
     return '"' + word.replace('"', '""') + '"'
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def _mixed_precision(device: torch.device) -> torch.autocast:
+    """bfloat16 where the hardware has it. It has float32's range, so no loss scaling is needed."""
+    kind = "cuda" if device.type == "cuda" else "cpu"
+    return torch.autocast(kind, torch.bfloat16, enabled=_has_bfloat16(device))
