@@ -11,7 +11,7 @@ from files._remarks import EXCERPT, Remark, excerpt
 from files._tables import TITLE_LINES, read_table
 from files._text import read_text
 
-FLICKR_LINE = re.compile(r"(?P<image>[^\t]+)#\d+\t(?P<caption>.*)")  # photo.jpg#0 <tab> caption
+FLICKR_LINE = re.compile(r"(?P<image>[^\t]+)#\d+ *\t(?P<caption>.*)")  # photo.jpg#0 <tab> caption
 CODE_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)  # around a file that was pasted from a chat
 Lines = list[tuple[str, str]]  # where each line with text stands, and the line
 

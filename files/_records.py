@@ -37,6 +37,7 @@ LIST_START = re.compile(rf"\[\s*{STRING}\s*[,'\"]")
 TAG = r"</?(?:{})(?:\s+[\w-]+\s*=[^<>]*)?\s*/?>"
 INLINE_TAG = re.compile(TAG.format("a|b|i|u|em|strong|span|font|small|sub|sup|code|mark"), re.I)
 BLOCK_TAG = re.compile(TAG.format("br|p|div|hr|img|li|ul|ol|h[1-6]|td|tr|figcaption"), re.I)
+TERMINAL_CODE = re.compile(r"\x1b\[[\d;]*m|\x00")  # colours in a program's captured output
 ENTITY = re.compile(r"&#?\w{1,32};")
 
 
@@ -166,7 +167,7 @@ def cleaned(photo: Photo, where: str) -> Rows:
             )
         plain = without_markup(caption)
         if plain != caption:
-            yield Remark(where, "HTML markup removed", caption)
+            yield Remark(where, "markup removed", caption)
         plain = plain.encode(errors="ignore").decode()  # JSON can hold half an emoji
         captions.append(" ".join(plain.split()))
     photo.captions = captions
@@ -179,4 +180,4 @@ def without_markup(caption: str) -> str:
     if "<" in caption:
         caption = INLINE_TAG.sub("", caption)
         caption = BLOCK_TAG.sub(" ", caption)
-    return caption
+    return TERMINAL_CODE.sub("", caption)

@@ -8,7 +8,15 @@ from pathlib import Path
 
 from console import InputError
 from files._photos import has_photo_suffix
-from files._records import CAPTION_COLUMNS, IMAGE_COLUMNS, Rows, bare, find_columns, read_record
+from files._records import (
+    CAPTION_COLUMNS,
+    IMAGE_COLUMNS,
+    Rows,
+    bare,
+    column_name,
+    find_columns,
+    read_record,
+)
 from files._remarks import Remark, excerpt
 
 DELIMITERS = ",;\t|"
@@ -29,14 +37,19 @@ def read_table(path: Path, text: str, delimiter: str = DELIMITERS) -> Rows:
 
     header = cells_of(lines[top], delimiter)
     columns = find_columns(tuple(header))
-    names = [bare(name) for name in header]
-    for name in (columns.image or "", *columns.captions):
-        if names.count(bare(name)) > 1:
+    for column in (columns.image or "", *columns.captions):
+        if sum(bare(other) == bare(column) for other in header) > 1:
             raise InputError(
-                f"{path}, line {top + 1}: the header must name {name!r} once; number further "
+                f"{path}, line {top + 1}: the header must name {column!r} once; number further "
                 f'captions, as in "caption 2": {excerpt(lines[top])}'
             )
+    yield from read_body(path, lines, top, delimiter)
 
+
+def read_body(path: Path, lines: list[str], top: int, delimiter: str) -> Rows:
+    """The rows under the header, which is `lines[top]`."""
+    header = cells_of(lines[top], delimiter)
+    columns = find_columns(tuple(header))
     body = "\n".join(lines[top + 1 :])
     reader = csv.reader(
         io.StringIO(body),
@@ -57,19 +70,21 @@ def read_table(path: Path, text: str, delimiter: str = DELIMITERS) -> Rows:
             raise InputError(f"{where}: unbalanced quotes in {shown}; {QUOTING_RULE}") from None
 
         record = dict(zip_longest(header, row[: len(header)]))
-        if swallows_rows(row, record[columns.image or ""] or "", delimiter):
+        name = record[columns.image or ""] or ""
+        if swallows_rows(row, name, delimiter):
             last = top + 1 + reader.line_num
             raise InputError(
                 f"{where}: a quote opens in {excerpt(lines[index])} and takes in the rows down to "
                 f"line {last}; remove it, or {QUOTING_RULE}"
             )
-        if not any(map(has_words, row)) or lines[index].strip() == lines[top].strip():
-            continue  # empty, a Markdown table's rule, or the header again where files were joined
+        if not any(map(has_words, row)) or is_header(row, name):
+            continue  # empty, a Markdown table's rule, or a header again where files were joined
         if any(cell.strip() for cell in row[len(header) :]):
             cause = f"more cells than the header (an unquoted {delimiter!r}?)"
             yield Remark(where, f"skipped, {cause}", lines[index])
             continue
-        if not header[-1] and len(row) >= len(header) and row[len(header) - 1].strip():
+        after_captions = list(zip(header, row, strict=False))[header.index(columns.captions[0]) :]
+        if any(cell.strip() and not column for column, cell in after_captions):
             yield Remark(where, "a cell in a column without a name is not read", lines[index])
         yield from read_record(record, where, lines[index])
 
@@ -98,6 +113,10 @@ def find_header(path: Path, lines: list[str], delimiters: str) -> tuple[int, str
 def cells_of(line: str, delimiter: str) -> list[str]:
     cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     return [cell.strip() for cell in cells]
+
+
+def is_header(row: list[str], name: str) -> bool:
+    return column_name(name) in IMAGE_COLUMNS and bool(find_columns(tuple(row)).captions)
 
 
 def has_words(text: str) -> bool:

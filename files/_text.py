@@ -16,6 +16,6 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text; {HOW_TO_SAVE}") from None
-    if "\0" in text:  # as in UTF-16, whose English is also valid UTF-8
-        raise InputError(f"{path}: not UTF-8 text; {HOW_TO_SAVE}")
+    if "\0" in text.partition("\n")[0]:  # English in UTF-16 is also valid UTF-8
+        raise InputError(f"{path}, line 1: not text, as it holds zero bytes; {HOW_TO_SAVE}")
     return text.replace("\ufeff", "")

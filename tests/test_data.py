@@ -15,18 +15,26 @@ FORMATS = {
     "coco.json": json.dumps(
         {
             "images": [{"id": 1, "file_name": "a.jpg"}, {"id": 2, "file_name": "b.jpg"}],
-            "annotations": [{"image_id": 1 + (name == "b.jpg"), "caption": text} for name, text in ROWS],
+            "annotations": [
+                {"image_id": 1 + (name == "b.jpg"), "caption": text} for name, text in ROWS
+            ],
         },
         indent=1,
     ),
-    "karpathy.json": json.dumps({"images": [{"filename": name, "sentences": [{"raw": text}]} for name, text in ROWS]}),
+    "karpathy.json": json.dumps(
+        {"images": [{"filename": name, "sentences": [{"raw": text}]} for name, text in ROWS]}
+    ),
     "Flickr8k.token.txt": f"a.jpg#0\t{A1}\na.jpg#1\t{A2}\nb.jpg#0\t{B1}\n",
     "captions.txt": f"image,caption\na.jpg,{QUOTED}\na.jpg,{A2}\nb.jpg,{B1}\n",
-    "results.csv": f"image_name| comment_number| comment\na.jpg| 0| {A1}\na.jpg| 1| {A2}\nb.jpg| 0| {B1}\n",
+    "results.csv": "image_name| comment_number| comment\n"
+    f"a.jpg| 0| {A1}\na.jpg| 1| {A2}\nb.jpg| 0| {B1}\n",
     "metadata.csv": f'file_name,text\na.jpg, {QUOTED}\na.jpg,"Un\ncafé 🙂"\nb.jpg,{B1}',
-    "excel.csv": f'\ufeff;\r\nCaption;File Name\r\n{QUOTED};a.jpg\r\n;\r\n\r\n{A2};a.jpg\r\n"{B1}";b.jpg\r\n',
+    "excel.csv": "\ufeff;\r\nCaption;File Name\r\n"
+    f'{QUOTED};a.jpg\r\n;\r\n\r\n{A2};a.jpg\r\n"{B1}";b.jpg\r\n',
     "sheet.tsv": f"IMAGE\tCAPTION\na.jpg\t{A1}\na.jpg\t{A2}\nb.jpg\t{B1}\n",
-    "metadata.jsonl": "\n".join(json.dumps({"file_name": name, "text": text}) for name, text in ROWS),
+    "metadata.jsonl": "\n".join(
+        json.dumps({"file_name": name, "text": text}) for name, text in ROWS
+    ),
     "sampled.txt": json.dumps({"image": "a.jpg", "captions": [A1, A2]})
     + f'\n\n{{"image": "b.jpg", "captions": ["{B1}"]}}',
 }
@@ -45,7 +53,10 @@ def test_every_format_gives_the_same_captions(name):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("results.csv", "image_name| comment_number| comment\na.jpg| 0| good\nb.jpg| 4   A dog runs .\n"),
+        (
+            "results.csv",
+            "image_name| comment_number| comment\na.jpg| 0| good\nb.jpg| 4   A dog runs .\n",
+        ),
         ("x.csv", "image,caption\na.jpg,good\nb.jpg,a dog, running\n"),
         ("x.token", "a.jpg#0\tgood\n\nb.jpg a dog\n"),
         ("x.jsonl", '{"image": "a.jpg", "text": "good"}\n\n{"image": "b.jpg", "te'),
@@ -81,32 +92,45 @@ def test_missing_photos_and_empty_captions_are_counted(own_photos, capsys):
     dataset = load_dataset(Config(data="mine"))
     assert sum(map(len, dataset.values())) == 19 and all(dataset.values())
     notes = capsys.readouterr().err
-    assert "2 captions without words" in notes and "1 photos not found" in notes and "3.jpg" in notes
+    assert (
+        "2 captions without words" in notes and "1 photos not found" in notes and "3.jpg" in notes
+    )
 
 
 def test_photos_of_one_name_in_many_folders_are_told_apart():
     for number in range(1, 40):
         write(Path(f"{number}/photo.png"), b"")
-    write(Path("c.csv"), "\n".join(["image,caption", *(f"{number}/photo.png,a dog" for number in range(40))]).encode())
+    write(
+        Path("c.csv"),
+        "\n".join(
+            ["image,caption", *(f"{number}/photo.png,a dog" for number in range(40))]
+        ).encode(),
+    )
     dataset = load_dataset(Config(data="c.csv"))
     assert all(dataset.values()) and len(dataset["train"]) > 30
     write(Path("two.csv"), b"image,caption\n0/photo.png,a cat\n1/photo.png,a dog")
     for number in range(2, 40):
         Path(f"{number}/photo.png").unlink()
-    assert [photo.captions for photo in load_dataset(Config(data="two.csv"))["train"]] == [["a dog"]]
+    assert [photo.captions for photo in load_dataset(Config(data="two.csv"))["train"]] == [
+        ["a dog"]
+    ]
 
 
 def test_a_files_name_tells_its_split_by_whole_words():
     for split in (splits := ("test", "train")):
         write(Path(f"set/festival_{split}.csv"), f"image,caption\n{split}.jpg,a stage".encode())
-    assert [(photo.name, photo.split) for photo in read_captions(Path("set"))] == [(f"{s}.jpg", s) for s in splits]
+    assert [(photo.name, photo.split) for photo in read_captions(Path("set"))] == [
+        (f"{s}.jpg", s) for s in splits
+    ]
 
 
 def test_photos_elsewhere_need_the_images_flag(own_photos):
     write(Path("text/x.jsonl"), (own_photos / "metadata.jsonl").read_bytes())
     with pytest.raises(InputError, match="text: none of the photos.*--images"):
         load_dataset(Config(data="text/x.jsonl"))
-    assert load_dataset(Config(data="text/x.jsonl", images="mine")) == load_dataset(Config(data="mine"))
+    assert load_dataset(Config(data="text/x.jsonl", images="mine")) == load_dataset(
+        Config(data="mine")
+    )
 
 
 def test_the_held_out_share_is_stable_when_photos_are_added_or_reordered():
@@ -119,15 +143,23 @@ def test_the_held_out_share_is_stable_when_photos_are_added_or_reordered():
 
 @pytest.mark.parametrize(
     ("data", "sizes"),
-    [("flickr8k", [6000, 691, 1000]), ("flickr8k/Flickr8k.token.txt", [6000, 691, 1000]), ("coco", [100, 20, 39])],
+    [
+        ("flickr8k", [6000, 691, 1000]),
+        ("flickr8k/Flickr8k.token.txt", [6000, 691, 1000]),
+        ("coco", [100, 20, 39]),
+    ],
 )
 def test_real_datasets_keep_their_own_splits(real_data, data, sizes):
-    assert [len(photos) for photos in load_dataset(Config(data=str(real_data / data))).values()] == sizes
+    assert [
+        len(photos) for photos in load_dataset(Config(data=str(real_data / data))).values()
+    ] == sizes
 
 
 def test_cocos_own_layout_halves_its_validation_photos(real_data):
     dataset = load_dataset(Config(data=str(real_data / "coco/annotations")))
-    assert {photo.path.parent.name for photo in dataset["train"]} == {"train2017"} and len(dataset["train"]) == 80
+    assert {photo.path.parent.name for photo in dataset["train"]} == {"train2017"} and len(
+        dataset["train"]
+    ) == 80
     assert len(dataset["val"]) + len(dataset["test"]) == 79 and len(dataset["test"]) > 25
 
 

@@ -1,12 +1,13 @@
 import errno
+import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from console import InputError
-from files import find_photos, hub_file, open_photo, write
+from files import find_photos, hub_file, open_photo, to_rgb, write
 
 GREY = Image.fromarray(np.arange(240, dtype=np.uint8).reshape(12, 20))
 
@@ -88,5 +89,34 @@ def test_a_failed_download_names_the_flag_that_needs_none(monkeypatch):
         raise ConnectionError
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
-    with pytest.raises(InputError, match="could not download model.safetensors of timm/resnet18.*--random-weights"):
+    with pytest.raises(
+        InputError, match="could not download model.safetensors of timm/resnet18.*--random-weights"
+    ):
         hub_file("timm/resnet18.a1_in1k", "model.safetensors")
+    with pytest.raises(InputError, match=r"\); go online once$"):
+        hub_file("timm/resnet18.a1_in1k", "model.safetensors", advice="go online once")
+
+
+@pytest.mark.parametrize("name", ["x.png", "x.jpg", "x.tif", "x.webp"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_photo_is_turned_once_and_as_pillow_turns_it(name, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    GREY.convert("RGB").save(name, exif=exif)
+    with Image.open(name) as image:
+        upright = ImageOps.exif_transpose(image)
+    assert np.array_equal(open_photo(Path(name)), upright)
+    assert np.array_equal(to_rgb(open_photo(Path(name))), upright)
+
+
+def test_a_tag_of_the_wrong_type_does_not_stop_a_photo_from_turning():
+    turn_clockwise = struct.pack(">HHIH2x", 0x0112, 3, 1, 6)
+    resolution_as_text = struct.pack(">HHI4s", 0x011A, 2, 3, b"72")
+    tags = struct.pack(">IH", 8, 2) + turn_clockwise + resolution_as_text + bytes(4)
+    GREY.save("x.jpg", exif=b"Exif\0\0MM\0*" + tags)
+    assert open_photo(Path("x.jpg")).size == (12, 20)
+
+
+def test_unreadable_tags_do_not_spoil_good_pixels():
+    GREY.save("x.png", exif=b"Exif\0\0not tags at all")
+    assert np.array_equal(open_photo(Path("x.png")), GREY.convert("RGB"))
