@@ -1,162 +1,162 @@
-"""Photo -> 8x8 grid features -> visual tokens: the backbone, k-means, and their cache.
+"""Photo -> 8x8 grid features -> visual tokens: the backbone, and k-means.
 
 Captioning reads a photo's grid features. Painting predicts each cell's visual token, which is the
 number of its k-means cluster. `python features.py --data PATH` fills the cache ahead of training.
 """
 
-import hashlib
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import torchvision
-from safetensors import safe_open
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torchvision.transforms.functional import normalize
 from tqdm import tqdm
 
-from config import CELLS, GRID, Config, add_settings, chosen_settings
-from console import RANK, Parser, choose_device, command, failing_as, note
-from data import Photo, load_dataset
-from files import hub_file, open_photos, to_pixels, write_tensors
+from config import CELLS, GRID, PATCH, Config, add_settings, chosen_settings
+from console import RANK, WORLD_SIZE, InputError, Parser, choose_device, command, note
+from files import open_photos, to_pixels
+from files._cache import cache_files, cached, is_whole, write_tensors
+from files._cache import digest as digest
+from files._downloads import TRAINING_ADVICE
+from files._weights import load_resnet
+from files._weights import read_weights as read_weights
+from siglip import _SigLIP
 
-IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]  # the mean and spread of the colours that ResNets expect
-PATCH = 4  # a cell's own pixels are clustered at PATCH x PATCH
+if TYPE_CHECKING:
+    from data import Photo
+
+IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]  # the colours' mean and spread
+_DEPTH_OF_8X8 = {64: 2, 128: 3, 256: 4}  # by the photo's size: a ResNet's stage with that output
+_CPU_PHOTOS = 4  # this many at a time stay in a CPU's cache, which is faster than a large batch
+_PHOTOS = 16  # read from disk at a time
+_POINTS = 2048  # compared with the centroids at a time, so that points x centroids fits in memory
+_SEEDING_POINTS = 4096  # the least that k-means++ chooses its first centroids from ...
+_SEEDING_POINTS_EACH = 8  # ... or this many for each centroid
+_SEEDING_DRAWS = 8  # candidates for each; about scikit-learn's 2 + log K
+_CELLS_EACH = 64  # cells clustered for each visual token, enough for a steady mean
+_LEAST_CELLS_EACH = 4  # with fewer, a token would be one photo's cell
+_LEAST_VARIANCE = 1e-3  # pixels that hardly vary are not blown up
 
 
 class Backbone(nn.Module):
-    """A frozen ResNet, the body of torchvision's Faster R-CNN, cut after `depth` of its four stages."""
+    """A frozen ResNet, the body of torchvision's Faster R-CNN, cut after `depth` of four stages."""
 
-    def __init__(self, name: str, weights: str, depth: int = 4) -> None:
+    def __init__(
+        self, name: str, weights: str, depth: int = 4, advice: str = TRAINING_ADVICE
+    ) -> None:
         super().__init__()
         with torch.random.fork_rng(devices=[]):  # "random" must mean the same weights every time
             torch.default_generator.manual_seed(0)
             resnet = torchvision.models.get_model(name).eval()
         resnet.fc = nn.Identity()
         if weights != "random":
-            load_resnet(resnet, name, weights)
-        # A frozen batch norm is a fixed scale and shift. Folded into its convolution, it costs nothing.
-        for module in list(resnet.modules()):
-            children = list(module.named_children())
-            for (conv_name, conv), (norm_name, norm) in zip(children, children[1:], strict=False):
-                if isinstance(norm, nn.BatchNorm2d):
-                    setattr(module, conv_name, fuse_conv_bn_eval(conv, norm))
-                    setattr(module, norm_name, nn.Identity())
+            load_resnet(resnet, name, weights, advice)
+        _fold_batch_norms(resnet)
         self.stem = nn.Sequential(resnet.conv1, resnet.relu, resnet.maxpool)
-        self.stages = nn.ModuleList([resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4][:depth])
-        self.requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        stages = [resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4]
+        self.stages = nn.ModuleList(stages[:depth])
+        self.requires_grad_(False)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, pictures: Tensor) -> list[Tensor]:
         """(B, 3, S, S) from 0 to 1 -> the output of each stage, at S/4, S/8, S/16 and S/32."""
-        x = self.stem(normalize(pictures, *IMAGENET).contiguous(memory_format=torch.channels_last))
-        return [x := stage(x) for stage in self.stages]
+        x = normalize(pictures, *IMAGENET)
+        x = self.stem(x.contiguous(memory_format=torch.channels_last))
+        outputs = []
+        for stage in self.stages:
+            x = stage(x)
+            outputs.append(x)
+        return outputs
 
     def grid(self, pixels: Tensor) -> Tensor:
         """(B, 3, S, S) from 0 to 255 -> (B, 64, F), rounded to half precision as the cache is."""
-        # Four at a time stay in a CPU's cache, which is faster than a large batch.
-        chunks = pixels.to(device := next(self.parameters()).device).split(4 if device.type == "cpu" else len(pixels))
-        return torch.cat([self(chunk / 255)[-1].flatten(2).transpose(1, 2).half() for chunk in chunks])
+        device = next(self.parameters()).device
+        chunks = pixels.to(device).split(_CPU_PHOTOS if device.type == "cpu" else len(pixels))
+        maps = torch.cat([self(chunk / 255)[-1] for chunk in chunks])  # (B, F, 8, 8)
+        return maps.flatten(2).mT.half()
 
 
-def read_weights(path: str) -> dict[str, Tensor]:
-    with failing_as(f"{path}: not a file of weights ({{cause}})"):
-        return load_file(path) if path.endswith(".safetensors") else dict(torch.load(path, "cpu", weights_only=True))
+def _fold_batch_norms(resnet: nn.Module) -> None:
+    """A frozen batch norm is a fixed scale and shift. In its convolution, it costs nothing."""
+    for module in list(resnet.modules()):
+        children = list(module.named_children())
+        for (conv_name, conv), (norm_name, norm) in zip(children, children[1:], strict=False):
+            if isinstance(norm, nn.BatchNorm2d):
+                setattr(module, conv_name, fuse_conv_bn_eval(conv, norm))
+                setattr(module, norm_name, nn.Identity())
 
 
-def load_resnet(resnet: nn.Module, name: str, weights: str) -> None:
-    if weights == "imagenet":
-        state = load_file(hub_file(f"timm/{name}.a1_in1k", "model.safetensors"))
-    elif weights == "coco":
-        detector = torchvision.models.detection.FasterRCNN_ResNet50_FPN_Weights.COCO_V1
-        with failing_as(f"could not download {detector.url}; use --weights imagenet, or a file, or --random-weights"):
-            state = detector.get_state_dict(progress=True, weights_only=True)
-    else:
-        state = read_weights(weights)
-    if body := {key.removeprefix("backbone.body."): state[key] for key in state if key.startswith("backbone.body.")}:
-        state = body
-        for module in (module for module in resnet.modules() if isinstance(module, nn.BatchNorm2d)):
-            module.eps = 0.0  # as torchvision runs its COCO detector
-    with failing_as(f"{weights}: not the weights of a {name} or of a Faster R-CNN built on one"):
-        resnet.load_state_dict({key: value for key, value in state.items() if not key.startswith("fc.")})
-
-
-def grid_backbone(config: Config, device: torch.device) -> Backbone:
-    """The run's backbone, cut at the stage whose output is 8x8."""
-    return Backbone(config.backbone, config.weights, {64: 2, 128: 3, 256: 4}[config.photo_size]).to(device)
-
-
-def digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:24]
-
-
-def extract(photos: list[Photo], config: Config, device: torch.device) -> tuple[list[Photo], list[Path]]:
-    """Cache each photo's features and small picture. Returns the readable photos and their cache files."""
-    weights = digest(Path(config.weights)) if Path(config.weights).is_absolute() else config.weights
-    # A file is named after the photo's bytes and all that shapes its features, so it never serves anything else.
-    folder = Path("cache", f"{config.backbone}-{weights}-{config.photo_size}-{config.picture_size}")
-    files = {photo.path: folder / f"{digest(photo.path)}.safetensors" for photo in photos}
-    if todo := [path for path, file in files.items() if not file.exists()]:
-        backbone, sizes = grid_backbone(config, device), (config.photo_size, config.picture_size)
-        for start in tqdm(range(0, len(todo), 16), "features", disable=RANK > 0):
-            opened = open_photos(todo[start : start + 16])
-            if batch := [(files[path], *(to_pixels(image, size) for size in sizes)) for path, image in opened]:
-                names, large, small = zip(*batch, strict=True)
-                for file, grid, pixels in zip(names, backbone.grid(torch.stack(large)), small, strict=True):
-                    write_tensors(file, {"features": grid, "pixels": pixels})
-    good = [photo for photo in photos if files[photo.path].exists()]
-    if len(good) < len(photos):
-        note(f"{len(photos) - len(good)} of {len(photos)} photos could not be read")
-    return good, [files[photo.path] for photo in good]
-
-
-def cached(files: list[Path], what: str) -> Tensor:
-    """Read "features" (B, 64, F) or "pixels" (B, 3, S, S), from 0 to 1, through a memory map."""
-    batch = torch.stack([safe_open(file, "pt").get_tensor(what).float() for file in files])
-    return batch / 255 if what == "pixels" else batch
+def grid_backbone(
+    config: Config, device: torch.device, advice: str = TRAINING_ADVICE
+) -> Backbone | _SigLIP:
+    """The run's backbone. `advice` says what to do if its weights cannot be downloaded."""
+    if config.backbone == "siglip":
+        return _SigLIP(config.weights, device, advice)
+    depth = _DEPTH_OF_8X8[config.photo_size]
+    return Backbone(config.backbone, config.weights, depth, advice).to(device)
 
 
 def nearest(points: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
-    """Each point's nearest centroid and its squared distance, by |x - c|^2 = |x|^2 - 2 x.c + |c|^2."""
+    """Each point's nearest centroid and squared distance, by |x - c|^2 = |x|^2 - 2 x.c + |c|^2."""
     norms = centroids.square().sum(1)
-    # In chunks, so that points x centroids never has to fit in memory.
-    scores, ids = zip(*(norms.addmm(chunk, centroids.T, alpha=-2).min(1) for chunk in points.split(2048)), strict=True)
-    return torch.cat(ids), (torch.cat(scores) + points.norm(dim=1).square()).clamp(min=0)
+    best = [norms.addmm(chunk, centroids.T, alpha=-2).min(1) for chunk in points.split(_POINTS)]
+    ids = torch.cat([chunk.indices for chunk in best])
+    distances = torch.cat([chunk.values for chunk in best]) + points.norm(dim=1).square()
+    return ids, distances.clamp(min=0)
 
 
 def kmeans(points: Tensor, clusters: int, iterations: int = 20) -> Tensor:
-    """Lloyd's algorithm: (N, D) -> (K, D)."""
-    # Start as k-means++ does, on a sample: draw each centroid far from those before it.
-    sample = points[torch.randperm(len(points))[: max(4096, 8 * clusters)]]
-    norms = sample.square().sum(1)
-    chosen, distances = [0], norms - 2 * (sample @ sample[0]) + norms[0]
-    for _ in range(clusters - 1):
-        # Of a few draws, keep the one that brings the other points nearest.
-        draws = torch.multinomial(distances.clamp(min=1e-12), 8, replacement=True)
-        after = (norms - 2 * (sample[draws] @ sample.T) + norms[draws, None]).minimum(distances)
-        best = after.sum(1).argmin()
-        chosen, distances = [*chosen, int(draws[best])], after[best]
-    centroids = sample[chosen]
-
+    """Lloyd's algorithm, (N, D) -> (K, D): move each centroid to the mean of its nearest points."""
+    centroids = _kmeans_plus_plus(points, clusters)
     for _ in tqdm(range(iterations), "k-means"):
         ids, distances = nearest(points, centroids)
-        sizes = ids.bincount(minlength=clusters)
-        centroids = torch.zeros_like(centroids).index_add_(0, ids, points) / sizes.clamp(min=1)[:, None]
+        centroids, sizes = _means(points, ids, clusters)
         empty = sizes == 0  # an empty cluster starts again at a point that is served worst
         centroids[empty] = points[distances.topk(int(empty.sum())).indices]
     return centroids
 
 
+def _means(points: Tensor, ids: Tensor, clusters: int) -> tuple[Tensor, Tensor]:
+    """The mean of each cluster's points, and their number."""
+    sizes = ids.bincount(minlength=clusters)
+    sums = points.new_zeros(clusters, points.shape[1]).index_add_(0, ids, points)
+    return sums / sizes.clamp(min=1)[:, None], sizes
+
+
+def _kmeans_plus_plus(points: Tensor, clusters: int) -> Tensor:
+    """The first centroids: each is drawn far from those before it."""
+    count = max(_SEEDING_POINTS, _SEEDING_POINTS_EACH * clusters)
+    sample = points[torch.randperm(len(points))[:count]]
+    norms = sample.square().sum(1)
+    chosen = [0]
+    distances = norms - 2 * (sample @ sample[0]) + norms[0]  # to the nearest centroid so far
+    for _ in range(clusters - 1):
+        # Of a few draws, keep the one that brings the other points nearest.
+        weights = distances.clamp(min=1e-12)  # equal points must leave something to draw
+        draws = torch.multinomial(weights, _SEEDING_DRAWS, replacement=True)
+        to_draws = norms - 2 * (sample[draws] @ sample.T) + norms[draws, None]
+        after = to_draws.minimum(distances)
+        best = after.sum(1).argmin()
+        chosen.append(int(draws[best]))
+        distances = after[best]
+    return sample[chosen]
+
+
 def cell_pixels(pictures: Tensor) -> Tensor:
     """(B, 3, S, S) -> each cell's own pixels, (B, 64, 3 * PATCH * PATCH)."""
-    return F.pixel_unshuffle(F.adaptive_avg_pool2d(pictures, GRID * PATCH), PATCH).flatten(2).transpose(1, 2)
+    small = F.adaptive_avg_pool2d(pictures, GRID * PATCH)
+    return F.pixel_unshuffle(small, PATCH).flatten(2).mT
 
 
 @dataclass
 class Codebook:
-    """The visual vocabulary. The last stage's features forget colour, so a cell's pixels join them."""
+    """The visual vocabulary. Not in the paper: features forget colour, so pixels join them."""
 
     centroids: Tensor  # (K, F + 3 * PATCH * PATCH)
     pixel_scale: Tensor  # what pixels are multiplied by before they join
@@ -164,43 +164,101 @@ class Codebook:
 
     @staticmethod
     def fit(files: list[Path], config: Config, device: torch.device) -> "Codebook":
-        """Cluster about 64 cells for each token, drawn evenly from the photos."""
-        files = [files[index] for index in torch.randperm(len(files))[: 64 * config.clusters].tolist()]
-        each, width = min(CELLS, -(-64 * config.clusters // len(files))), cached(files[:1], "features").shape[2]
-        # Filled in place: a list of small tensors, each cut from a large one, would fragment gigabytes of memory.
-        features, pixels = torch.empty(len(files) * each, width), torch.empty(len(files) * each, 3 * PATCH * PATCH)
-        for file, its_features, its_pixels in zip(files, features.split(each), pixels.split(each), strict=True):
-            cells = torch.randperm(CELLS)[:each]
-            its_features[:] = cached([file], "features")[0, cells]
-            its_pixels[:] = cell_pixels(cached([file], "pixels"))[0, cells]
-        scale = (config.pixel_weight * features.var(0).sum() / pixels.var(0).sum().clamp(min=1e-3)).sqrt()
+        """Cluster cells of the cached photos."""
+        features, pixels = _draw_cells(files, _CELLS_EACH * config.clusters)
+        # At a pixel weight of 1, pixels and features have the same variance in all.
+        pixel_variance = pixels.var(0).sum().clamp(min=_LEAST_VARIANCE)
+        scale = (config.pixel_weight * features.var(0).sum() / pixel_variance).sqrt()
         points = torch.cat([features, scale * pixels], dim=1).to(device)
-        centroids = kmeans(points, min(config.clusters, len(points) // 4))
-        ids = nearest(points, centroids)[0].cpu()
-        sizes = ids.bincount(minlength=len(centroids))
-        patches = torch.zeros(len(centroids), pixels.shape[1]).index_add_(0, ids, pixels) / sizes[:, None]
-        return Codebook(centroids.cpu()[sizes > 0], scale, patches[sizes > 0])  # equal cells can leave one empty
+
+        clusters = min(config.clusters, len(points) // _LEAST_CELLS_EACH)
+        centroids = kmeans(points, clusters)
+        ids, _ = nearest(points, centroids)
+        patches, sizes = _means(pixels, ids.cpu(), clusters)
+        used = sizes > 0  # equal cells can leave a cluster empty
+        return Codebook(centroids.cpu()[used], scale, patches[used])
 
     def tokens(self, files: list[Path], device: torch.device) -> Tensor:
         """Cached photos -> their visual tokens, (B, 64)."""
-        centroids, ids = self.centroids.to(device), torch.empty(len(files), CELLS, dtype=torch.long)
-        for start in tqdm(range(0, len(files), 32), "visual tokens", disable=RANK > 0, delay=2):
-            batch = files[start : start + 32]
-            pixels = self.pixel_scale * cell_pixels(cached(batch, "pixels"))
-            points = torch.cat([cached(batch, "features"), pixels], dim=2).flatten(0, 1)
-            ids[start : start + 32] = nearest(points.to(device), centroids)[0].view(-1, CELLS)
+        on_device = replace(self, centroids=self.centroids.to(device))
+        ids = torch.empty(len(files), CELLS, dtype=torch.long)
+        for start in tqdm(range(0, len(files), _PHOTOS), "tokens", disable=RANK > 0, delay=2):
+            batch = slice(start, start + _PHOTOS)
+            features = cached(files[batch], "features")
+            ids[batch] = on_device._quantize(features, cached(files[batch], "pixels"))
         return ids
+
+    def _quantize(self, features: Tensor, pictures: Tensor) -> Tensor:
+        """Each cell's nearest centroid: (B, 64, F) and (B, 3, S, S) from 0 to 1 -> (B, 64)."""
+        pixels = self.pixel_scale * cell_pixels(pictures)
+        points = torch.cat([features[:, -CELLS:], pixels], dim=2).flatten(0, 1)
+        ids, _ = nearest(points.to(self.centroids.device), self.centroids)
+        return ids.view(-1, CELLS)
+
+
+def _draw_cells(files: list[Path], count: int) -> tuple[Tensor, Tensor]:
+    """The features and pixels of about `count` cells, drawn evenly from the photos."""
+    files = [files[index] for index in torch.randperm(len(files))[:count].tolist()]
+    each = min(CELLS, math.ceil(count / len(files)))
+    # Filled in place: many small tensors, each cut from a large one, would fragment gigabytes.
+    features = torch.empty(len(files), each, cached(files[:1], "features").shape[2])
+    pixels = torch.empty(len(files), each, 3 * PATCH * PATCH)
+    for index, file in enumerate(files):
+        cells = torch.randperm(CELLS)[:each]
+        features[index] = cached([file], "features")[0, -CELLS:][cells]
+        pixels[index] = cell_pixels(cached([file], "pixels"))[0, cells]
+    return features.flatten(0, 1), pixels.flatten(0, 1)
+
+
+def extract(
+    photos: list["Photo"], config: Config, device: torch.device, advice: str = TRAINING_ADVICE
+) -> tuple[list["Photo"], list[Path]]:
+    """Cache each photo's features and small picture. Returns the readable ones, and their files."""
+    files = cache_files([photo.path for photo in photos], config)
+    together = WORLD_SIZE > 1 and dist.is_initialized()
+    share = list(files)[RANK::WORLD_SIZE] if together else list(files)
+    todo = {path: files[path] for path in share if not is_whole(files[path])}
+    if todo:
+        _fill_cache(todo, grid_backbone(config, device, advice), config)
+    if together:
+        dist.barrier()
+    readable = [photo for photo in photos if files[photo.path].exists()]
+    if len(readable) < len(photos):
+        note(f"{len(photos) - len(readable)} of {len(photos)} photos could not be read")
+    return readable, [files[photo.path] for photo in readable]
+
+
+def _fill_cache(files: dict[Path, Path], backbone: Backbone | _SigLIP, config: Config) -> None:
+    paths = list(files)
+    for start in tqdm(range(0, len(paths), _PHOTOS), "features", disable=RANK > 0):
+        large = {}
+        small = {}
+        for path, image in open_photos(paths[start : start + _PHOTOS]):
+            large[path] = to_pixels(image, config._side)
+            small[path] = to_pixels(image, config.picture_size)
+        if not large:
+            continue
+        grids = backbone.grid(torch.stack(list(large.values())))
+        for path, grid in zip(large, grids, strict=True):
+            if not grid.isfinite().all():
+                raise InputError(f"{config.weights}: gives NaN or infinite features for {path}")
+            write_tensors(files[path], {"features": grid, "pixels": small[path]})
 
 
 @command()
 def main() -> None:
+    from data import load_dataset  # only this command needs to know what a dataset is
+
     parser = Parser(__doc__)
-    add_settings(parser, ("data", "images", "limit", "backbone", "weights", "photo_size", "picture_size"))
+    names = ("data", "images", "limit", "backbone", "weights", "photo_size", "picture_size")
+    add_settings(parser, names)
     args = parser.parse_args()
     preset, given = chosen_settings(args)
-    config, device = replace(preset, **given), choose_device(args.device)
+    config = replace(preset, **given)
+    device = choose_device(args.device)
     for split, photos in load_dataset(config).items():
-        print(f"{split}: {len(extract(photos, config, device)[0])} photos in cache/")
+        readable, _ = extract(photos, config, device)
+        print(f"{split}: {len(readable)} photos in cache/")
 
 
 if __name__ == "__main__":

@@ -1,212 +1,422 @@
-"""Scores for anyone's captions and pictures: Div-n, CIDEr-D and the Frechet distance. It knows nothing of the model."""
+"""The paper's scores, for anyone's captions and pictures. This file knows nothing of the model.
+
+Div-n measures how much a photo's captions differ, CIDEr-D how well they agree with people's, and
+the Frechet distance (FID) how far a set of pictures is from real ones.
+
+    python metrics.py --captions ours.jsonl --references captions.csv
+    python metrics.py --fid photos paintings --network inception
+"""
 
 import argparse
 import json
 import math
 import re
+import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, median_low
 
 import torch
 import torch.nn.functional as F
 import torchvision
+from PIL import Image
 from torch import Tensor, nn
+from torchvision.transforms.functional import pil_to_tensor
 from tqdm import tqdm
 
 from console import InputError, Parser, choose_device, command, failing_as, note
-from data import read_captions
 from features import Backbone, read_weights
-from files import find_photos, open_photo, open_photos, to_pixels
+from files import open_photos, to_pixels
+from files._scoring import picture_sides, read_scored
+from text import _MARKS, _space_characters
 
-# Published CIDEr-D figures split text by the Penn Treebank's rules, as Stanford's tokenizer applies them.
-ABBREVIATIONS = "mr|mrs|ms|dr|prof|st|mt|ft|jr|sr|ave|blvd|rd|inc|co|corp|ltd|bros|dept|etc|vs|capt|lt|sgt|gen"
-ABBREVIATIONS += "|jan|feb|mar|apr|jun|jul|aug|sept?|oct|nov|dec|mon|tues?|wed|thu|thurs|fri"
-CLITIC, ALNUM = r"(?:n't|'(?:s|re|ve|ll|d|m))\b", r"[^\W_]"
-PTB_TOKEN = re.compile(
-    rf"""  [a-z]+?(?=n't\b) | {CLITIC}                            # do n't, man 's
-    | can(?=not\b) | (?:gon|wan)(?=na\b) | got(?=ta\b) | (?:lem|gim)(?=me\b)
-    | '(?:n'|n\b|em\b|til\b|cause\b|[2-9]0s\b|\d\d(?=\s|$))       # rock 'n' roll, '90s
-    | (?:[a-z](?:\.[a-z])*|{ABBREVIATIONS})\.(?![a-z]) | no\.(?=\ ?\d)   # u.s., st.
-    | {ALNUM}+(?:[.,]{ALNUM}+)+(?:-{ALNUM}+)+                     # 2.5-inch
-    | [-+]?\d*(?:[.:,]\d+)+ | [-+]\d+                             # 3.5, 1,000, 10:30
-    | [a-z]{ALNUM}*(?:[.!?@][a-z]{ALNUM}*)+                       # example.com
-    | [a-z]+[aeiouy]'[aeiou][a-z]*                                # ma'am
-    | (?:[dlo]'(?=\w\w))?{ALNUM}+(?:[-_/](?:[dlo]')?{ALNUM}+|\uE000{ALNUM}+)*   # t-shirt, and/or, o'clock
-    | [#@][a-z]\w* | [?!]+ | \.+ | -+ | \*+ | _+ | \#+ | \S""",
-    re.VERBOSE,
-)
-PTB_SPELLING = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2026", '`\'""   ')  # curly quotes and dashes
+_Gram = tuple[str, ...]  # n words in a row
 
-INCEPTION = "https://github.com/mseitzer/pytorch-fid/releases/download/fid_weights/pt_inception-2015-12-05-6726825d.pth"
-NETWORK_HELP = "what judges pictures: inception (the standard FID), its weights' file, or random (default: resnet50)"
-LABELS = {
-    "images": "photos", "words": "words in a caption", "div1": "Div-1 (percent)", "div2": "Div-2 (percent)",
-    "cider_best": "CIDEr-D, best position (percent)", "cider_avg": "CIDEr-D, average (percent)",
-    "cider_oracle": "CIDEr-D, best of each photo (percent)", "true_captions": "true captions (percent)",
-    "fid": "Frechet distance", "fid_1": "Frechet distance, one caption", "fid_5": "Frechet distance, five captions",
-    "objects_1": "right objects, one caption (percent)", "objects_5": "right objects, five captions (percent)",
-    "network": "pictures judged by",
-}  # fmt: skip
+# CIDEr-D's own settings (Vedantam et al. 2015).
+_LONGEST_GRAM = 4
+_LENGTH_SIGMA = 6  # in words: the width of the Gaussian that penalises a difference in length
+_CIDER_SCALE = 10 * 100  # its definition has a factor of ten, and papers print it in percent
+
+_DISTANCE_DECIMALS = 8  # beyond them lies rounding error, and a set should be at 0 from itself
 
 
-def ptb_tokenize(caption: str) -> list[str]:
-    """Words without punctuation. Brackets stay, as they do in pycocoevalcap."""
-    caption = re.sub(r"(?<=[A-Z])&(?=[A-Z])", "\ue000", caption.replace("&amp;", "&"))  # AT&T is one word
-    tokens = PTB_TOKEN.findall(caption.lower().translate(PTB_SPELLING))
-    return [token.replace("\ue000", "&") for token in tokens if token.strip(".-") and token not in ",;:?!'`\""]
-
-
-def ngrams(words: list[str], n: int) -> Counter[tuple[str, ...]]:
-    return Counter(zip(*[words[i:] for i in range(n)], strict=False))
+def ngrams(words: list[str], n: int) -> Counter[_Gram]:
+    """How often each run of n words occurs."""
+    shifted = [words[start:] for start in range(n)]
+    return Counter(zip(*shifted, strict=False))
 
 
 def div_n(captions: list[list[str]], n: int) -> float:
     """Distinct n-grams in one photo's captions over their number of words, in percent."""
     distinct = {gram for words in captions for gram in ngrams(words, n)}
-    return 100 * len(distinct) / max(1, sum(map(len, captions)))
+    total_words = sum(len(words) for words in captions)
+    return 100 * len(distinct) / max(1, total_words)
 
 
-def cider_d(captions: list[list[list[str]]], references: list[list[list[str]]]) -> list[list[float]]:
-    """CIDEr-D (Vedantam et al. 2015) of each caption of each photo, in percent.
+def cider_d(
+    captions: list[list[list[str]]], references: list[list[list[str]]]
+) -> list[list[float]]:
+    """CIDEr-D of each caption of each photo, in percent.
 
-    Ten times the cosine between a caption's and a reference's TF-IDF vectors of n-grams, averaged over
-    the references and n = 1 to 4. The "D" clips repeated n-grams and penalises a difference in length.
+    The cosine between a caption's and a reference's TF-IDF vectors of n-grams, averaged over the
+    photo's references and over n = 1 to 4. The "D" is a defence against gaming: repeating an n-gram
+    earns nothing more, and a difference in length is penalised.
     """
     scores = [[0.0] * len(photo) for photo in captions]
-    for n in range(1, 5):
+    for n in range(1, _LONGEST_GRAM + 1):
         counted = [[ngrams(words, n) for words in photo] for photo in references]
-        photos_with = Counter(gram for photo in counted for gram in set().union(*photo))
-        rarest = math.log(len(references))
-        idf = {gram: rarest - math.log(count) for gram, count in photos_with.items()}
-        for photo, theirs in enumerate(counted):
-            norms = [math.hypot(*[count * idf[gram] for gram, count in other.items()]) for other in theirs]
+        idf = _inverse_document_frequency(counted)
+        for photo, its_references in enumerate(references):
+            vectors = [_tf_idf(counts, idf) for counts in counted[photo]]
             for index, words in enumerate(captions[photo]):
-                ours = ngrams(words, n)
-                norm = math.hypot(*[count * idf.get(gram, rarest) for gram, count in ours.items()])
-                for other, other_norm, other_words in zip(theirs, norms, references[photo], strict=True):
-                    if dot := sum(min(ours[g], other[g]) * other[g] * idf[g] ** 2 for g in ours.keys() & other.keys()):
-                        length_penalty = math.exp(-((len(words) - len(other_words)) ** 2) / (2 * 6**2))
-                        scores[photo][index] += 1000 * dot / (norm * other_norm) * length_penalty / (4 * len(theirs))
+                ours = _tf_idf(ngrams(words, n), idf)
+                similarity = sum(
+                    _clipped_cosine(ours, theirs) * _length_penalty(words, reference)
+                    for theirs, reference in zip(vectors, its_references, strict=True)
+                )
+                average = similarity / max(1, len(its_references))
+                scores[photo][index] += _CIDER_SCALE * average / _LONGEST_GRAM
     return scores
 
 
-def score_captions(captions: list[list[str]], references: list[list[str]] | None = None) -> dict[str, float]:
-    """The paper's table for a set of captions a photo. `words` is their mean length."""
-    tokens = [[ptb_tokenize(caption) for caption in photo] for photo in captions]
-    scores = {"images": len(tokens), "words": fmean(len(words) for photo in tokens for words in photo)}
-    scores |= {f"div{n}": fmean(div_n(photo, n) for photo in tokens) for n in (1, 2)}
+def _inverse_document_frequency(references: list[list[Counter[_Gram]]]) -> dict[_Gram, float]:
+    """log(photos / photos whose references use the n-gram): "on a" weighs less than "a kayak"."""
+    photos_with = Counter(gram for photo in references for gram in set().union(*photo))
+    log_photos = math.log(len(references))
+    idf = {gram: log_photos - math.log(count) for gram, count in photos_with.items()}
+    return defaultdict(lambda: log_photos, idf)  # one that no reference uses is as rare as can be
+
+
+def _tf_idf(counts: Counter[_Gram], idf: dict[_Gram, float]) -> dict[_Gram, float]:
+    return {gram: count * idf[gram] for gram, count in counts.items()}
+
+
+def _clipped_cosine(ours: dict[_Gram, float], theirs: dict[_Gram, float]) -> float:
+    """A cosine in which an n-gram counts no more often than the reference uses it."""
+    dot = sum(min(ours[gram], theirs[gram]) * theirs[gram] for gram in ours if gram in theirs)
+    if dot == 0:  # also where a vector has no length to divide by
+        return 0.0
+    return dot / (math.hypot(*ours.values()) * math.hypot(*theirs.values()))
+
+
+def _length_penalty(words: list[str], reference: list[str]) -> float:
+    difference = len(words) - len(reference)
+    return math.exp(-(difference**2) / (2 * _LENGTH_SIGMA**2))
+
+
+def score_captions(
+    captions: list[list[str]], references: list[list[str]] | None = None
+) -> dict[str, float]:
+    """The paper's table, from a set of captions for each photo. LABELS explains the keys."""
+    ours = [[ptb_tokenize(caption) for caption in photo] for photo in captions]
+    scores = {
+        "images": len(ours),
+        "words": fmean(len(words) for photo in ours for words in photo),
+        "div1": fmean(div_n(photo, 1) for photo in ours),
+        "div2": fmean(div_n(photo, 2) for photo in ours),
+    }
     if references is None:
         return scores
     if len(references) == 1:
-        note("CIDEr-D is 0 for a single photo: it weighs n-grams by how rare they are among the photos")
-    cider = cider_d(tokens, [[ptb_tokenize(caption) for caption in photo] for photo in references])
-    scores["cider_best"] = max(map(fmean, zip(*cider, strict=False)))
-    return scores | {"cider_avg": fmean(map(fmean, cider)), "cider_oracle": fmean(map(max, cider))}
+        note(
+            "CIDEr-D is 0 for a single photo: "
+            "it weighs n-grams by how rare they are among the photos"
+        )
+    theirs = [[ptb_tokenize(caption) for caption in photo] for photo in references]
+    by_photo = cider_d(ours, theirs)
+    by_position = zip(*by_photo, strict=False)  # all first captions, all second captions, ...
+    scores["cider_best"] = max(fmean(position) for position in by_position)
+    scores["cider_avg"] = fmean(fmean(photo) for photo in by_photo)
+    scores["cider_oracle"] = fmean(max(photo) for photo in by_photo)  # not in the paper
+    return scores
 
 
 def frechet_distance(a: Tensor, b: Tensor) -> float:
-    """|mean_a - mean_b|^2 + tr(C_a + C_b - 2 sqrt(C_a C_b)), between Gaussians fitted to (N, F) features.
+    """The distance between Gaussians fitted to two sets of features, each (N, F):
 
-    With C = R'R, the trace of the square root is the sum of the singular values of R_a R_b'. That
-    needs no matrix square root, and stays real with fewer pictures than features.
+        |mean_a - mean_b|^2 + tr(C_a) + tr(C_b) - 2 tr(sqrt(C_a C_b))
+
+    With each covariance written as C = R'R, the last trace is the sum of the singular values of
+    R_a R_b'. That needs no matrix square root, and stays real with fewer pictures than features.
     """
-    a, b = a.cpu().double(), b.cpu().double()
-    r_a, r_b = (torch.linalg.qr(x - x.mean(0), mode="r").R / math.sqrt(len(x) - 1) for x in (a, b))
-    spread = r_a.square().sum() + r_b.square().sum() - 2 * torch.linalg.svdvals(r_a @ r_b.T).sum()
-    return round(max(0.0, float((a.mean(0) - b.mean(0)).square().sum() + spread)), 8)
+    a = a.cpu().double()
+    b = b.cpu().double()
+    between_means = (a.mean(0) - b.mean(0)).square().sum()
+    r_a = _covariance_root(a)
+    r_b = _covariance_root(b)
+    traces = r_a.square().sum() + r_b.square().sum()
+    trace_of_root = torch.linalg.svdvals(r_a @ r_b.T).sum()
+    between_spreads = traces - 2 * trace_of_root
+    distance = float(between_means + between_spreads)
+    return round(max(0.0, distance), _DISTANCE_DECIMALS)
 
 
-def fid_inception(state: dict[str, Tensor]) -> nn.Module:
-    """torchvision's Inception, made to pool as the TensorFlow original does, which FID is defined by."""
-    network = torchvision.models.inception_v3(num_classes=1008, aux_logits=False, init_weights=False)
-    network.load_state_dict(state)
-    network.fc = nn.Identity()
-    inputs: list[Tensor] = []  # each block's pooling branch is fed our pool of the block's input, not torchvision's
-    for name, block in network.named_children():
-        if hasattr(block, "branch_pool"):
-            pool = nn.MaxPool2d(3, 1, 1) if name == "Mixed_7c" else nn.AvgPool2d(3, 1, 1, count_include_pad=False)
-            block.register_forward_pre_hook(lambda _, x: inputs.append(x[0]))
-            block.branch_pool.register_forward_pre_hook(lambda *_, pool=pool: pool(inputs.pop()))
-    return network.eval()
+def _covariance_root(x: Tensor) -> Tensor:
+    """An R for which R'R is the covariance of `x`. If the centred X = QR, then X'X = R'R."""
+    centred = x - x.mean(0)
+    return torch.linalg.qr(centred, mode="r").R / math.sqrt(len(x) - 1)
 
 
-class Judge:
-    """The network in whose features pictures are compared. Only Inception's distance is called FID."""
+# The features in which pictures are compared.
+
+INCEPTION = (
+    "https://github.com/mseitzer/pytorch-fid/releases/download/fid_weights/"
+    "pt_inception-2015-12-05-6726825d.pth"
+)
+_INCEPTION_SIZE = 299  # the size that FID is defined at
+_INCEPTION_CLASSES = 1008  # the TensorFlow original has eight more outputs than ImageNet needs
+_RESNET_SIZE = 128  # paintings are small, and this takes a third of the work of the usual 224
+_FEATURES = 2048  # of a picture, in either network
+_BATCH = 16  # pictures at a time: little memory, on any device
+
+
+class FeatureExtractor:
+    """Pictures -> features. Only the distance in Inception's features is called FID.
+
+    Not in the paper: a ResNet-50, whose weights are easier to come by, can stand in for Inception.
+    `network` is "inception", the file of its weights, "resnet50" or "random". `pictures` is the
+    size of the smaller set.
+    """
 
     def __init__(self, network: str, device: torch.device, pictures: int) -> None:
+        if pictures < _FEATURES:  # the fewer the pictures, the larger the distance comes out
+            note(
+                f"warning: {pictures} pictures are fewer than the {_FEATURES} features; "
+                "compare only with sets of that size"
+            )
+        self.network: nn.Module
+        if network == "resnet50":
+            self.name = "FD-ResNet50"
+            self.network = Backbone("resnet50", "imagenet")
+        elif network == "random":
+            self.name = "FD-ResNet50 with random weights"
+            self.network = Backbone("resnet50", "random")
+        else:
+            self.name = "FID-Inception"
+            self.network = _load_inception(network)
+        self.network.to(device)
         self.device = device
-        if pictures < 2048:
-            note(f"warning: {pictures} pictures are fewer than the 2048 features; compare only with sets of that size")
-        if network in ("resnet50", "random"):
-            self.name = "FD-ResNet50" if network == "resnet50" else "FD-ResNet50 with random weights"
-            self.network: nn.Module = Backbone("resnet50", network.replace("resnet50", "imagenet")).to(device)
-            return
-        with failing_as(f"could not download {INCEPTION}; give that file as --network FILE"):
-            state = torch.hub.load_state_dict_from_url(INCEPTION, weights_only=True) if network == "inception" else None
-        with failing_as(f"{network}: not the weights of FID's Inception network"):
-            self.name, self.network = "FID-Inception", fid_inception(state or read_weights(network)).to(device)
 
     @torch.inference_mode()
     def features(self, pictures: Tensor) -> Tensor:
         """(N, 3, S, S) from 0 to 255 -> (N, 2048)."""
-        chunks = (chunk.to(self.device) / 255 for chunk in tqdm(pictures.split(16), self.name, delay=2, leave=False))
+        features = []
+        for batch in tqdm(pictures.split(_BATCH), self.name, delay=2, leave=False):
+            x = batch.to(self.device) / 255
+            if isinstance(self.network, Backbone):
+                x = F.interpolate(x, _RESNET_SIZE, mode="bilinear", antialias=True)
+                last_stage = self.network(x)[-1]
+                features.append(last_stage.mean((2, 3)))
+            else:
+                x = F.interpolate(x, _INCEPTION_SIZE, mode="bilinear")
+                features.append(self.network(2 * x - 1))  # it expects pixels from -1 to 1
+        return torch.cat(features).cpu()
+
+    def of_files(self, paths: Sequence[Path], size: int) -> Tensor:
+        """Files -> (N, 2048). Those that cannot be read are named and left out.
+
+        The ResNet sees them at `size`, that of the smaller set's pictures, or the distance would
+        measure blur. Inception ignores `size`, since the standard FID shrinks nothing first.
+        """
+        features = [torch.empty(0, _FEATURES)]
+        for start in tqdm(range(0, len(paths), _BATCH), self.name, delay=2, leave=False):
+            opened = open_photos(paths[start : start + _BATCH])
+            batch = [self._pixels(image, size) for _, image in opened]
+            if batch:
+                features.append(self.features(torch.stack(batch)))
+        return torch.cat(features)
+
+    def _pixels(self, image: Image.Image, size: int) -> Tensor:
         if isinstance(self.network, Backbone):
-            chunks = (F.interpolate(x, 128, mode="bilinear", antialias=True) for x in chunks)
-            return torch.cat([self.network(x)[-1].mean((2, 3)) for x in chunks]).cpu()
-        return torch.cat([self.network(2 * F.interpolate(x, 299, mode="bilinear") - 1) for x in chunks]).cpu()
+            return to_pixels(image, size)
+        # FID depends on how pictures are resized. This is pytorch-fid's way: no antialiasing.
+        whole = pil_to_tensor(image)[None].float()
+        return F.interpolate(whole, _INCEPTION_SIZE, mode="bilinear")[0]
 
 
-def score_folders(args: argparse.Namespace) -> dict[str, float | str]:
-    sets = [{path: min(image.size) for path, image in open_photos(find_photos(folder))} for folder in args.fid]
-    if (fewest := min(map(len, sets))) < 2:
-        raise InputError(f"{args.fid[len(sets[0]) > 1]}: the Frechet distance needs a folder of at least two pictures")
-    # Both sets are brought to the smaller one's size. Otherwise the distance would measure blur.
-    size = min(299, *(median_low(sides.values()) for sides in sets))
-    note(f"comparing {len(sets[0])} readable pictures with {len(sets[1])}, at {size} x {size} pixels")
-    judge, features = Judge(args.network, choose_device(args.device), fewest), []
-    for files in map(list, sets):
-        batches = (files[start : start + 16] for start in tqdm(range(0, len(files), 16), judge.name, delay=2))
-        pictures = (torch.stack([to_pixels(open_photo(file), size) for file in batch]) for batch in batches)
-        features.append(torch.cat([judge.features(batch) for batch in pictures]))
-    return {"fid": frechet_distance(*features), "network": judge.name}
+def _load_inception(network: str) -> nn.Module:
+    if network == "inception":
+        with failing_as(f"could not download {INCEPTION}; give that file as --network FILE"):
+            state = torch.hub.load_state_dict_from_url(INCEPTION, weights_only=True)
+    else:
+        state = read_weights(network)
+    with failing_as(f"{network}: not the weights of FID's Inception network"):
+        return fid_inception(state)
+
+
+def fid_inception(state: dict[str, Tensor]) -> nn.Module:
+    """torchvision's Inception, made to pool as the TensorFlow original does, which defines FID."""
+    network = torchvision.models.inception_v3(
+        num_classes=_INCEPTION_CLASSES, aux_logits=False, init_weights=False
+    )
+    network.load_state_dict(state)
+    network.fc = nn.Identity()
+    for name, block in network.named_children():
+        if name == "Mixed_7c":
+            _replace_pool(block, nn.MaxPool2d(3, stride=1, padding=1))
+        elif hasattr(block, "branch_pool"):
+            _replace_pool(block, nn.AvgPool2d(3, stride=1, padding=1, count_include_pad=False))
+    return network.eval()
+
+
+def _replace_pool(block: nn.Module, pool: nn.Module) -> None:
+    """A block's pooling is a call inside its `forward`, which only hooks can reach.
+
+    One hook remembers the block's input. The other hands `pool` of it to the pooling branch.
+    """
+    inputs: list[Tensor] = []
+    block.register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
+    block.get_submodule("branch_pool").register_forward_pre_hook(lambda *_: pool(inputs.pop()))
+
+
+# The words in which captions are compared. Published CIDEr-D figures split text by the Penn
+# Treebank's rules, as Stanford's tokenizer applies them, and other rules give other figures.
+
+ABBREVIATIONS = (
+    "mr|mrs|ms|dr|prof|st|mt|ft|jr|sr|ave|blvd|rd|inc|co|corp|ltd|bros|dept|etc|vs|capt|lt|sgt|gen"
+    "|jan|feb|mar|apr|jun|jul|aug|sept?|oct|nov|dec|mon|tues?|wed|thu|thurs|fri"
+)
+CLITIC = r"(?:n't|'(?:s|re|ve|ll|d|m))\b"
+ALNUM = r"[^\W_]"
+_REST = rf"(?:{ALNUM}|[{_MARKS}])*"  # of a word, after its first letter or digit
+_WORD = ALNUM + _REST
+_AMPERSAND = "\ue000"  # stands for the & of AT&T. It is a private character, so no text has it
+_MOST_GROUPS = 16  # of "1,000,000-ton". Without a bound, "a,b,c,..." would take quadratic time
+PTB_TOKEN = re.compile(
+    rf"""  [a-z]+?(?=n't\b) | {CLITIC}                                    # do n't, man 's
+    | can(?=not\b) | (?:gon|wan)(?=na\b) | got(?=ta\b) | (?:lem|gim)(?=me\b)
+    | '(?:n'|n\b|em\b|til\b|cause\b|[2-9]0s\b|\d\d(?=\s|$))               # rock 'n' roll, '90s
+    | (?:[a-z](?:\.[a-z])*|{ABBREVIATIONS})\.(?![a-z]) | no\.(?=\ ?\d)    # u.s., st.
+    | {ALNUM}+(?:[.,]{ALNUM}+){{1,{_MOST_GROUPS}}}(?:-{_WORD})+           # 2.5-inch
+    | [-+]?\d*(?:[.:,]\d+)+ | [-+]\d+                                     # 3.5, 1,000, 10:30
+    | [a-z]{ALNUM}*(?:[.!?@][a-z]{ALNUM}*)+                               # example.com
+    | [a-z]+[aeiouy]'[aeiou][a-z]*                                        # ma'am
+    | (?:[dlo]'(?=\w\w))?{_WORD}                                          # dog, o'clock
+      (?:[-_/](?:[dlo]')?{_WORD}|{_AMPERSAND}{_WORD})*                    # t-shirt, and/or, at&t
+    | [#@][a-z]\w* | [?!]+ | \.+ | -+ | \*+ | _+ | \#+ | \S""",
+    re.VERBOSE,
+)
+# Curly quotes become straight ones, and long dashes and the ellipsis become spaces.
+PTB_SPELLING = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2026", '`\'""   ')
+# Other languages' punctuation that Unicode files among English's, or under another kind: Spanish
+# marks, low and angled quotes, the full-width tilde, and the invisible space and direction marks.
+_OTHER_PUNCTUATION = "¡¿„«»\uff5e\u200b\u200e\u200f"
+
+
+def ptb_tokenize(caption: str) -> list[str]:
+    """Words without punctuation. Brackets stay, as they do in pycocoevalcap.
+
+    Not in the paper: a script without spaces is split into characters, as it is for training.
+    """
+    caption = unicodedata.normalize("NFC", caption).replace("&amp;", "&")
+    caption = re.sub(r"(?<=[A-Z])&(?=[A-Z])", _AMPERSAND, caption)
+    caption = caption.lower().translate(PTB_SPELLING)
+    tokens = PTB_TOKEN.findall(_space_characters(caption))
+    return [token.replace(_AMPERSAND, "&") for token in tokens if not _is_punctuation(token)]
+
+
+def _is_punctuation(token: str) -> bool:
+    """pycocoevalcap's list for English, which spares such signs as % and §, and other scripts'."""
+    first = token[0]
+    if first <= "\u00ff" or "\u2000" <= first <= "\u206f":  # the two blocks that English draws on
+        return not token.strip(".-") or token in ",;:?!'`\"" or token in _OTHER_PUNCTUATION
+    return unicodedata.category(first).startswith("P") or token in _OTHER_PUNCTUATION
+
+
+# The command.
+
+NETWORK_HELP = (
+    "whose features compare pictures: inception (the standard FID), its weights' file, or random "
+    "(default: resnet50)"
+)
+LABELS = {
+    "images": "photos",
+    "words": "words in a caption",
+    "div1": "Div-1 (percent)",
+    "div2": "Div-2 (percent)",
+    "cider_best": "CIDEr-D, best position (percent)",
+    "cider_avg": "CIDEr-D, average (percent)",
+    "cider_oracle": "CIDEr-D, best of each photo (percent)",
+    "true_captions": "true captions (percent)",
+    "objects_named": "objects named, of three",
+    "flawed": "flawed captions (percent)",
+    "confidence_r": "confidence against CIDEr-D (correlation)",
+    "fid": "Frechet distance",
+    "fid_1": "Frechet distance, one caption",
+    "fid_5": "Frechet distance, five captions",
+    "objects_1": "right objects, one caption (percent)",
+    "objects_5": "right objects, five captions (percent)",
+    "network": "pictures judged by",
+}
+_SMALL_SCORES = ("objects_named", "confidence_r")  # their range is too narrow for one decimal
 
 
 def score_files(captions: Path, references: Path | None) -> dict[str, float]:
-    photos = read_captions(captions, keep_empty=True)  # a system that says nothing scores 0
-    if references is None:
-        return score_captions([photo.captions for photo in photos])
-    known = defaultdict(list)  # by number, path, file name or stem
-    for photo in read_captions(references):
-        for key in {photo.id, photo.name, Path(photo.name).name, Path(photo.name).stem}:
-            known[key].append(photo)
-    matches = [(photo, known.get(photo.name) or known.get(Path(photo.name).name, [])) for photo in photos]
-    pairs = [(photo.captions, found[0].captions) for photo, found in matches if len(found) == 1]
-    if not pairs:
-        raise InputError(f"{references}: no references for any photo of {captions}, such as {photos[0].name}")
-    if unmatched := [photo for photo, found in matches if len(found) != 1]:
-        count = sum(len(photo.captions) for photo in unmatched)
-        note(f"{count} captions of {len(unmatched)} photos, such as {unmatched[0].name}, had no references: left out")
-    return score_captions([ours for ours, _ in pairs], [theirs for _, theirs in pairs])
+    """The scores of a file of captions, against a file of people's captions if there is one."""
+    ours, theirs = read_scored(captions, references)
+    return score_captions(ours, theirs)
+
+
+def score_folders(args: argparse.Namespace) -> dict[str, float | str]:
+    """The Frechet distance between the two folders of `args.fid`."""
+    sets = [picture_sides(folder) for folder in args.fid]
+    for folder, sides in zip(args.fid, sets, strict=True):
+        _require_two(folder, len(sides))
+    typical_side = min(median_low(sides.values()) for sides in sets)
+    size = min(typical_side, _INCEPTION_SIZE)  # neither network looks at more
+
+    fewest = min(len(sides) for sides in sets)
+    extractor = FeatureExtractor(args.network, choose_device(args.device), fewest)
+    a, b = (extractor.of_files(list(sides), size) for sides in sets)
+    for folder, features in zip(args.fid, (a, b), strict=True):
+        _require_two(folder, len(features))  # a picture can be broken behind a sound header
+
+    shrunk = isinstance(extractor.network, Backbone)
+    at = f"{size} x {size} pixels" if shrunk else "their own sizes"
+    note(f"compared {len(a)} readable pictures with {len(b)}, at {at}")
+    return {"fid": frechet_distance(a, b), "network": extractor.name}
+
+
+def _require_two(folder: Path, pictures: int) -> None:
+    if pictures < 2:  # one has no covariance
+        raise InputError(f"{folder}: the Frechet distance needs a folder of at least two pictures")
 
 
 def print_scores(scores: dict, as_json: bool) -> None:
-    table = [f"{LABELS[key]:<42}{x:>12{'.1f' if isinstance(x, float) else ''}}" for key, x in scores.items()]
-    print(json.dumps(scores) if as_json else "\n".join(table))
+    """One JSON object, or a table."""
+    if as_json:
+        print(json.dumps(scores))
+        return
+    for key, value in scores.items():
+        if isinstance(value, float):
+            value = f"{value:.2f}" if key in _SMALL_SCORES else f"{value:.1f}"
+        print(f"{LABELS[key]:<42}{value:>12}")
 
 
 @command()
 def main() -> None:
-    what = (parser := Parser(__doc__)).add_mutually_exclusive_group(required=True)
-    what.add_argument("--captions", type=Path, metavar="FILE", help="sample.py's JSON lines, or COCO results")
-    what.add_argument("--fid", type=Path, nargs=2, metavar="DIR", help="two folders of pictures to compare")
-    parser.add_argument("--references", type=Path, metavar="FILE", help="human captions (default: only Div-n)")
+    parser = Parser(__doc__)
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument(
+        "--captions", type=Path, metavar="FILE", help="sample.py's JSON lines, or COCO results"
+    )
+    what.add_argument(
+        "--fid", type=Path, nargs=2, metavar="DIR", help="two folders of pictures to compare"
+    )
+    parser.add_argument(
+        "--references", type=Path, metavar="FILE", help="human captions (default: only Div-n)"
+    )
     parser.add_argument("--network", default="resnet50", help=NETWORK_HELP)
-    parser.add_argument("--json", action="store_true", help="print one JSON object (default: a table)")
+    parser.add_argument(
+        "--json", action="store_true", help="print one JSON object (default: a table)"
+    )
     args = parser.parse_args()
     scores = score_files(args.captions, args.references) if args.captions else score_folders(args)
     print_scores(scores, args.json)
 
+
+Judge = FeatureExtractor
 
 if __name__ == "__main__":
     main()

@@ -1,20 +1,29 @@
 """One Transformer for both directions, and the losses that train it.
 
-    captioning   [ photo's grid features | caption 1 | caption 2 ... ]   fill in the masked words
+    captioning   [ photo's grid features | caption 1 | caption 2 ... ]    fill in the masked words
     painting     [ caption 1 | caption 2 ... | picture's visual tokens ]  fill in the masked cells
 
-Shapes: B photos, N captions of L tokens, T tokens in a sequence, D width, M masked tokens, and
-V words or visual tokens to choose from.
+Read `Transformer.predict_words` and `predict_cells`, then the losses. What the paper does not have
+stands after them. Shapes: B photos, N captions of L tokens, T tokens in a sequence, D width,
+F features in a cell, M masked tokens, and V words or visual tokens to choose from.
 """
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from config import CAPTIONS, CELLS, GRID, Config
-from text import MASK, PAD, SEP, SPECIAL, UNK
+from config import CAPTIONS, CELLS, GRID, MASK, PAD, SEP, SPECIAL, UNK, Config
 
-Cache = list[Tensor]  # for each layer, the keys and values of the finished parts: (2, B, heads, T, D / heads)
+# Either entry point of the Transformer: (image, text) -> logits of the masked tokens, (M, V)
+_Model = Callable[..., Tensor]
+
+_MLP_RATIO = 4  # a block's hidden layer is this many times the width, as in BERT
+_PLACE_NORM = 0.7  # where a token is starts a little quieter than what it is, whose norm is 1
+_LEAST_MASKED = 0.1  # the authors mask at least this share of a caption
+_UNPROMPTED = 0.1  # share of paintings trained with no caption, which guidance needs
+_TINY = 1e-6  # keeps a logarithm or a division finite
 
 
 class Block(nn.Module):
@@ -22,171 +31,368 @@ class Block(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        width, self.heads, self.dropout = config.width, config.heads, config.dropout
-        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv, self.mix = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        width = config.width
+        self.heads = config.heads
+        self.dropout = config.dropout
+        self.norm1 = nn.LayerNorm(width)
+        self.norm2 = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.mix = nn.Linear(width, width)
+        self.up = nn.Linear(width, _MLP_RATIO * width)
+        self.down = nn.Linear(_MLP_RATIO * width, width)
 
     def forward(self, x: Tensor, barred: Tensor, past: Tensor | None) -> tuple[Tensor, Tensor]:
-        qkv = self.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        query, key_value = qkv.split([1, 2])  # (1 and 2, B, heads, T, D / heads)
+        """`barred` is -inf where a token may not look. `past` is earlier tokens' keys and values."""
+        qkv = self.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1))
+        qkv = qkv.permute(2, 0, 3, 1, 4)  # (3, B, heads, T, D / heads)
+        query, key_value = qkv.split([1, 2])
         if past is not None:
             key_value = torch.cat([past, key_value], dim=3)
         key, value = key_value.unbind()
-        # softmax(Q K' / sqrt(d)) V. Written out, it also trains faster on a CPU than PyTorch's fused kernel.
-        seen = ((query.squeeze(0) * key.shape[3] ** -0.5) @ key.mT + barred.to(key.dtype)).softmax(3) @ value
-        x = x + F.dropout(self.mix(seen.transpose(1, 2).flatten(2)), self.dropout, self.training)
-        x = x + F.dropout(self.down(F.relu(self.up(self.norm2(x)))), self.dropout, self.training)
+
+        # softmax(Q K' / sqrt(d)) V
+        query = query.squeeze(0) * key.shape[3] ** -0.5
+        scores = query @ key.mT + barred.to(key.dtype)  # (B, heads, T, T)
+        attended = scores.softmax(3) @ value
+        attended = self.mix(attended.transpose(1, 2).flatten(2))
+        x = x + F.dropout(attended, self.dropout, self.training)
+
+        hidden = F.relu(self.up(self.norm2(x)))
+        x = x + F.dropout(self.down(hidden), self.dropout, self.training)
         return x, key_value
 
 
 class Transformer(nn.Module):
     def __init__(self, config: Config, words: Tensor, codes: Tensor, feature_size: int) -> None:
-        """`words` and `codes`, both (V, D), are BERT's embeddings and the k-means centroids, by `reduce`."""
+        """`words` and `codes`, both (V, D), are BERT's embeddings and the centroids, by `pca`."""
         super().__init__()
-        self.config, width = config, config.width
-        scale = width**-0.5
-
-        def table(*shape: int) -> nn.Parameter:
-            return nn.Parameter(0.7 * scale * torch.randn(*shape, width))
-
-        def line(length: int) -> Tensor:
-            """A random walk, so that neighbouring places start with similar vectors."""
-            walk = torch.randn(length, width).cumsum(0)
-            return scale * (walk - walk.mean(0)) / walk.std(0)
+        self.config = config
+        width = config.width
+        scale = width**-0.5  # gives a vector of variance 1 the norm 1
 
         # What a token is ...
         self.words = nn.Parameter(scale * words)
         self.codes = nn.Buffer(scale * codes)  # a visual token enters as its frozen centroid
-        self.read_code, self.read_feature = nn.Linear(width, width), nn.Linear(feature_size, width)
+        self.read_code = nn.Linear(width, width)
+        self.read_feature = nn.Linear(feature_size, width)
         self.read_caption = nn.Linear(width, width)
-        self.masked_word, self.masked_cell = table(), table()
+        self.masked_word = _embedding(width)
+        self.masked_cell = _embedding(width)
         # ... and where it is. Positions restart in each caption, and a segment tells captions apart.
-        self.position, self.segment = table(config.length + 1), table(CAPTIONS, 1)
-        self.row, self.column = nn.Parameter(line(GRID)[:, None]), nn.Parameter(line(GRID))
+        self.position = _embedding(config.length + 1, width)
+        self.segment = _embedding(CAPTIONS, 1, width)
+        self.row = nn.Parameter(_random_walk(GRID, width)[:, None])
+        self.column = nn.Parameter(_random_walk(GRID, width))
 
-        self.norm_in, self.norm_out = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.norm_in = nn.LayerNorm(width)
+        self.norm_out = nn.LayerNorm(width)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.word_bias = nn.Parameter(torch.zeros(len(words)))  # words are predicted with their own embeddings
-        self.predict_cell = nn.Linear(width, len(codes))
-        self.predict_cell.weight.data.copy_(self.codes)  # so that similar cells start with similar logits
 
-    def embed_text(self, text: Tensor) -> Tensor:
-        """(B, N, L) -> (B, N * (1 + L), D): the captions joined, each after a [SEP]."""
+        # Each output layer starts from its tokens' own vectors, so like tokens get like logits.
+        self.word_bias = nn.Parameter(torch.zeros(len(words)))
+        self.predict_cell = nn.Linear(width, len(codes))
+        self.predict_cell.weight.data.copy_(self.codes)
+
+    def predict_words(self, features: Tensor, text: Tensor, whole: Tensor | None = None) -> Tensor:
+        """Captioning: grid features (B, 64, F) and captions (B, N, L) -> the masked words' logits."""
+        if whole is not None:
+            return _predict_five_at_once(self, features, text, whole)
+        photo = self.embed_features(features)
+        captions = self._embed_captions(text)
+        parts = [photo, *captions.unbind(1)]
+        shown = F.pad(_has_words(text), (1, 0), value=True)
+        outputs = self._trunk(parts, shown)
+        return self._word_logits(torch.stack(outputs[1:], dim=1), text)
+
+    def predict_cells(self, cells: Tensor, text: Tensor) -> Tensor:
+        """Painting: visual tokens (B, 64) and captions (B, N, L) -> the masked cells' logits."""
+        captions = self._embed_captions(text)
+        picture = self.embed_cells(cells)
+        parts = [*captions.unbind(1), picture]
+        shown = F.pad(_has_words(text), (0, 1), value=True)
+        outputs = self._trunk(parts, shown)
+        return self._cell_logits(outputs[-1], cells)
+
+    def _trunk(self, parts: list[Tensor], shown: Tensor) -> tuple[Tensor, ...]:
+        """What both directions share: the parts, each (B, any, D), go through as one sequence."""
+        sizes = [part.shape[1] for part in parts]
+        barred = self._attention_mask(sizes, shown)
+        x = self.norm_in(torch.cat(parts, dim=1))  # (B, T, D)
+        for block in self.blocks:
+            x, _ = block(x, barred, None)
+        return x.split(sizes, dim=1)
+
+    def _attention_mask(self, sizes: list[int], shown: Tensor, start: int = 0) -> Tensor:
+        """Who may look at whom, (B, 1, T, T): at its own part, and the parts `shown`, (B, parts)."""
+        part = torch.repeat_interleave(torch.tensor(sizes)).to(shown.device)  # (T,)
+        looking = part[start:, None]
+        visible = shown[:, None, part]
+        if self.config.attention == "one-way":  # not in the paper: only at the parts before it
+            visible = visible & (part < looking)
+        allowed = visible | (part == looking)
+        return torch.where(allowed[:, None], 0.0, -torch.inf)
+
+    def _word_logits(self, x: Tensor, text: Tensor) -> Tensor:
+        masked = x[:, :, 1:][text == MASK]  # (M, D); a caption's place 0 is its [SEP]
+        return F.linear(self.norm_out(masked), self.words, self.word_bias)
+
+    def _cell_logits(self, x: Tensor, cells: Tensor) -> Tensor:
+        masked = x[cells == MASK]  # (M, D)
+        return self.predict_cell(self.norm_out(masked))
+
+    def _embed_captions(self, text: Tensor, first: int = 0) -> Tensor:
+        """(B, N, L) -> (B, N, 1 + L, D): each caption after a [SEP], numbered from `first`."""
         text = F.pad(text, (1, 0), value=SEP)
-        x = torch.where(text[..., None] == MASK, self.masked_word, F.embedding(text.clamp(min=0), self.words))
-        # Every token is told its caption's words in sum. Without that, a small model takes many times
-        # longer to learn that "red" belongs with the "top left" of its own caption.
-        gist = self.read_caption((x * (text >= len(SPECIAL))[..., None]).sum(2, keepdim=True))  # (B, N, 1, D)
-        return (x + F.normalize(gist, dim=3) + self.position + self.segment[: text.shape[1]]).flatten(1, 2)
+        x = F.embedding(text.clamp(min=0), self.words)
+        x = torch.where(text[..., None] == MASK, self.masked_word, x)
+        x = x + _bag_of_words(self, x, text)
+        return x + self.position + self.segment[first : first + text.shape[1]]
 
     def embed_cells(self, cells: Tensor) -> Tensor:
-        """(B, 64) visual tokens -> (B, 64, D)."""
+        """Visual tokens (B, 64) -> (B, 64, D)."""
         x = F.normalize(self.read_code(self.codes[cells]), dim=2)
-        return torch.where(cells[..., None] == MASK, self.masked_cell, x) + (self.row + self.column).flatten(0, 1)
+        x = torch.where(cells[..., None] == MASK, self.masked_cell, x)
+        return x + self._places()
 
     def embed_features(self, features: Tensor) -> Tensor:
-        """(B, 64, F) -> (B, 1 + 64, D): the mean of the cells, which sums up the photo, then each cell."""
-        mean, places = features.mean(1, keepdim=True), (self.row + self.column).flatten(0, 1)
-        if self.training:  # some of the cells teach nearly as much as all of them, at less cost
-            keep = torch.randperm(CELLS, device=features.device)[: self.config.seen_cells]
-            features, places = features[:, keep], places[keep]
-        x = F.layer_norm(torch.cat([mean, features], dim=1), features.shape[-1:])
-        x = self.read_feature(x * F.dropout(torch.ones_like(mean), self.config.feature_dropout, self.training))
-        return F.normalize(x, dim=2) + F.pad(places, (0, 0, 1, 0))
+        """Grid features (B, 64, F) -> (B, 1 + 64, D): the whole photo, then each cell."""
+        features, places = _photo_as_shown(self, features, self._places())
+        x = F.normalize(self.read_feature(features), dim=2)
+        return x + places
 
-    def forward(self, image: Tensor, text: Tensor, cache: Cache | None = None) -> Tensor:
-        """Predict every masked token: logits (M, V).
+    def _places(self) -> Tensor:
+        return (self.row + self.column).flatten(0, 1)  # (64, D)
 
-        `image` is grid features (B, 64, F) to caption, or visual tokens (B, 64) to paint. `text` is (B, N, L).
-        With one-way attention, `cache` keeps every part but the last for the next call, which skips them.
-        """
-        painting, skip = image.dim() == 2, cache[0].shape[3] if cache else 0  # tokens that the cache holds
-        captions, span = text.shape[1], text.shape[2] + 1
-        part = torch.arange(captions * span, device=text.device) // span  # (T,): the caption a token is in
-        present = (text != PAD).any(2)[:, part]  # (B, T): False in a caption that is all padding
-        x = self.embed_text(text)
-        if painting:
-            x = torch.cat([x, self.embed_cells(image)], dim=1)[:, skip:]
-            part, present = F.pad(part, (0, CELLS), value=captions), F.pad(present, (0, CELLS), value=True)
-            masked = image == MASK
-        else:
-            cells = 1 + (self.config.seen_cells if self.training else CELLS)
-            x = x[:, skip - cells :] if skip else torch.cat([self.embed_features(image), x], dim=1)
-            part, present = F.pad(part, (cells, 0), value=-1), F.pad(present, (cells, 0), value=True)
-            masked = F.pad(text == MASK, (1, 0)).flatten(1)[:, -x.shape[1] :]
+    def embed_text(self, text: Tensor) -> Tensor:
+        """Captions (B, N, L) -> (B, N * (1 + L), D), joined."""
+        return self._embed_captions(text).flatten(1, 2)
 
-        # Who may look at whom, (B, T, T). One-way attention hides each part from the parts before it.
-        allowed = present[:, None] | (part == part[skip:, None])
-        if self.config.attention == "one-way":
-            allowed = allowed & (part <= part[skip:, None])
-
-        barred = torch.where(allowed[:, None], 0.0, -torch.inf)  # added to the attention scores
-        x, finished = self.norm_in(x), []
-        for layer, block in enumerate(self.blocks):
-            x, key_value = block(x, barred, cache[layer] if cache else None)
-            finished.append(key_value[:, :, :, : -(CELLS if painting else span)])
-        if cache is not None and self.config.attention == "one-way":
-            cache[:] = finished
-
-        x = self.norm_out(x[:, -masked.shape[1] :][masked])
-        return self.predict_cell(x) if painting else F.linear(x, self.words, self.word_bias)
+    def forward(
+        self,
+        image: Tensor,
+        text: Tensor,
+        cache: "Cache | _KVCache | None" = None,
+        task: str | None = None,
+        **whole: Tensor,
+    ) -> Tensor:
+        """Both entry points behind one call, which is what PyTorch's wrappers need."""
+        task, model = _as_release_called(self, image, cache, task)
+        predict: _Model = model.predict_words if task == "i2t" else model.predict_cells
+        return predict(image, text, **whole)
 
 
-def reduce(vectors: Tensor, width: int) -> Tensor:
-    """Project (V, any width) on its `width` main directions, which keeps neighbours near. Variance 1."""
-    centred = vectors - vectors.mean(0)
-    projected = centred @ torch.linalg.svd(centred, full_matrices=False).Vh[:width].T
-    projected = F.pad(projected, (0, width - projected.shape[1]))
-    return projected / projected.std().clamp(min=1e-6)
+def _embedding(*shape: int) -> nn.Parameter:
+    return nn.Parameter(_PLACE_NORM * shape[-1] ** -0.5 * torch.randn(shape))
+
+
+def _has_words(text: Tensor) -> Tensor:
+    """(B, N, L) -> (B, N). A photo with fewer than N captions has some that are all padding."""
+    return (text != PAD).any(2)
 
 
 def random_mask(tokens: Tensor, at_least: float = 0.0) -> Tensor:
-    """Choose what to hide: in each row a share drawn from U[0, 1], and never nothing. True where hidden.
+    """Choose what to hide: in each row a share drawn from U[0, 1], at least one token.
 
     Decoding starts fully masked and ends unmasked, so training must see every share between.
     """
-    share = torch.rand(*tokens.shape[:-1], 1, device=tokens.device).clamp(min=at_least)
+    *rows, length = tokens.shape
+    share = torch.rand(*rows, 1, device=tokens.device).clamp(min=at_least)
+    count = (share * length).ceil().clamp(min=1)
     order = torch.rand(tokens.shape, device=tokens.device).argsort(dim=-1)
-    return order < (share * tokens.shape[-1]).ceil().clamp(min=1)
+    return order < count  # True where hidden
 
 
 def unlikelihood(logits: Tensor, used: Tensor, counted: Tensor) -> Tensor:
     """-sum_c w_c log(1 - p(c)), averaged over the M predictions (Welleck et al. 2019).
 
-    `used` (M, any) lists word ids, and `counted` says which entries apply. A word listed twice
-    counts twice, so its weight w_c is the number of times that it was used.
+    `used` (M, any) lists word ids, and `counted` says which of its entries apply.
     """
-    p = logits.softmax(1).gather(1, used)
-    return -(counted * torch.log(1 - p + 1e-6)).sum(1).mean()  # the 1e-6 keeps it finite as p -> 1
+    p = logits.softmax(1)  # (M, V)
+    w_c = torch.zeros_like(p).scatter_add(1, used, counted.to(p.dtype))  # how often c was used
+    return -(w_c * torch.log(1 - p + _TINY)).sum(1).mean()
 
 
-def caption_losses(model: nn.Module, features: Tensor, text: Tensor, config: Config) -> tuple[Tensor, Tensor]:
-    """Likelihood of masked words given the photo and the earlier captions, and unlikelihood of used words."""
-    order = torch.arange(text.shape[1], device=text.device)[:, None]  # (N, 1)
-    present = (text != PAD).any(2, keepdim=True)  # (B, N, 1)
-    hidden = random_mask(text, at_least=0.1) & present
-    # One-way attention cannot see later captions, so one pass trains all five. The paper's can,
-    # so it trains one caption, picked at random, and the later ones are taken out.
+def caption_losses(
+    model: _Model, features: Tensor, text: Tensor, config: Config
+) -> tuple[Tensor, Tensor]:
+    """Likelihood of masked words given the photo and the earlier captions, and unlikelihood."""
+    hidden = random_mask(text, at_least=_LEAST_MASKED) & _has_words(text)[..., None]
     if config.attention == "full":
-        picked = (torch.rand(len(text), 1, 1, device=text.device) * present.sum(1, keepdim=True)).long()
-        text, hidden = text.masked_fill(order > picked, PAD), hidden & (order == picked)
-    logits, targets = model(features, text.masked_fill(hidden, MASK)).float(), text[hidden]
-    likelihood = F.cross_entropy(logits, targets, ignore_index=UNK, label_smoothing=config.smoothing)
+        text, hidden = _pick_one_caption(text, hidden)
+    masked = text.masked_fill(hidden, MASK)
 
-    # Used words: those on view in this caption and the earlier ones. Its hidden words are not used yet:
-    # to count them would teach the model to avoid exactly the words that fit the photo.
-    photo, caption, _ = hidden.nonzero(as_tuple=True)
-    used, counted = text[photo], (order <= caption[:, None, None]) & ~hidden[photo]  # (M, N, L)
-    # Ids go by frequency. Padding is spared too, or the loss would fight the end of a caption.
-    counted &= (used != targets[:, None, None]) & (used >= len(SPECIAL) + config.spared_words)
-    return likelihood, unlikelihood(logits, used.flatten(1), counted.flatten(1))
+    # Not in the paper: one-way attention trains all five captions in one pass.
+    at_once = config.attention == "one-way" and config.history == "whole"
+    logits = model(features, masked, whole=text) if at_once else model(features, masked)
+    logits = logits.float()
+
+    targets = text[hidden]
+    likelihood = F.cross_entropy(
+        logits, targets, ignore_index=UNK, label_smoothing=config.smoothing
+    )
+    used = _used_words(text if at_once else masked, masked)  # (M, any)
+    # The right word is never a negative. Nor is padding, or the loss would fight a caption's end.
+    # Ids go by frequency, so the first few after the special ones are the commonest words.
+    first_negative = len(SPECIAL) + config.spared_words
+    counted = (used != targets[:, None]) & (used >= first_negative)
+    return likelihood, unlikelihood(logits, used.clamp(min=PAD), counted)
 
 
-def paint_loss(model: nn.Module, cells: Tensor, text: Tensor, config: Config) -> Tensor:
-    """Likelihood of masked visual tokens given one to five captions, or sometimes none."""
-    text = text[:, : int(torch.randint(1, config.prompt_captions + 1, ()))]
-    text = text.masked_fill(torch.rand(len(text), 1, 1, device=text.device) < 0.1, PAD)  # for guidance
+def _pick_one_caption(text: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """Mask one caption of each photo. Those before it are its history; those after it go."""
+    count = _has_words(text).sum(1).view(-1, 1, 1)
+    picked = (torch.rand(count.shape, device=text.device) * count).long()
+    number = torch.arange(text.shape[1], device=text.device)[:, None]  # (N, 1)
+    return text.masked_fill(number > picked, PAD), hidden & (number == picked)
+
+
+def _used_words(history: Tensor, masked: Tensor) -> Tensor:
+    """For each masked word, the tokens that it can see: the earlier captions, and its own."""
+    photo, caption, _ = (masked == MASK).nonzero(as_tuple=True)  # each (M,)
+    number = torch.arange(history.shape[1], device=history.device)
+    is_earlier = number < caption[:, None]  # (M, N)
+    earlier = history[photo].masked_fill(~is_earlier[..., None], PAD)  # (M, N, L)
+    return torch.cat([earlier.flatten(1), masked[photo, caption]], dim=1)
+
+
+def paint_loss(model: _Model, cells: Tensor, text: Tensor, config: Config) -> Tensor:
+    """Likelihood of masked visual tokens given the captions."""
+    text = _vary_prompt(text, config.prompt_captions)
     hidden = random_mask(cells)
     logits = model(cells.masked_fill(hidden, MASK), text).float()
     return F.cross_entropy(logits, cells[hidden], label_smoothing=config.smoothing)
+
+
+# ---- The paper ends here. The rest lets a small model learn in an hour, and decode quickly. ----
+
+
+def pca(vectors: Tensor, width: int) -> Tensor:
+    """Project (V, any) on its `width` main directions, which keeps neighbours near. Variance 1."""
+    centred = vectors - vectors.mean(0)
+    directions = torch.linalg.svd(centred, full_matrices=False).Vh[:width]
+    projected = F.pad(centred @ directions.T, (0, width - len(directions)))
+    return projected / projected.std().clamp(min=_TINY)
+
+
+def _random_walk(length: int, width: int) -> Tensor:
+    """Vectors for the rows or columns of the grid, such that neighbours start alike."""
+    walk = torch.randn(length, width).cumsum(0)
+    return width**-0.5 * (walk - walk.mean(0)) / walk.std(0)
+
+
+def _bag_of_words(model: Transformer, x: Tensor, text: Tensor) -> Tensor:
+    """Each caption's words in sum, (B, N, 1, D), which every token of that caption is told.
+
+    Without it, a small model takes many times longer to learn that "red" belongs with the
+    "top left" of its own caption.
+    """
+    is_word = text >= len(SPECIAL)
+    total = (x * is_word[..., None]).sum(2, keepdim=True)
+    return F.normalize(model.read_caption(total), dim=3)
+
+
+def _photo_as_shown(model: Transformer, features: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+    """Put a pooled token, which has no place, before the cells. In training, hide much of both."""
+    cells = features[:, -CELLS:]
+    has_pooled = features.shape[1] > CELLS  # SigLIP brings its own
+    pooled = features[:, :1] if has_pooled else cells.mean(1, keepdim=True)
+    if model.training:  # some of the cells teach nearly as much as all of them, at less cost
+        seen = torch.randperm(CELLS, device=features.device)[: model.config.seen_cells]
+        cells = cells[:, seen]
+        places = places[seen]
+    x = F.layer_norm(torch.cat([pooled, cells], dim=1), features.shape[-1:])
+    # The same channels go in every cell, against learning the photo by heart.
+    kept = F.dropout(torch.ones_like(pooled), model.config.feature_dropout, model.training)
+    return x * kept, F.pad(places, (0, 0, 1, 0))
+
+
+def _vary_prompt(text: Tensor, most: int) -> Tensor:
+    """One to `most` captions, and sometimes none, so that one model paints from any prompt."""
+    count = int(torch.randint(1, most + 1, ()))
+    unprompted = torch.rand(len(text), 1, 1, device=text.device) < _UNPROMPTED
+    return text[:, :count].masked_fill(unprompted, PAD)
+
+
+def _predict_five_at_once(
+    model: Transformer, features: Tensor, masked: Tensor, whole: Tensor
+) -> Tensor:
+    """Each caption stands twice: masked, to be predicted, and whole, for later captions to see.
+
+    [ photo | masked 1 | whole 1 | masked 2 | whole 2 ... | masked 5 ]
+    """
+    photo = model.embed_features(features)
+    pairs = torch.stack([model._embed_captions(masked), model._embed_captions(whole)], dim=2)
+    captions = pairs.flatten(1, 2)[:, :-1]  # nothing comes after the last whole caption
+    present = _has_words(whole)
+    shown = torch.stack([torch.zeros_like(present), present], dim=2).flatten(1)[:, :-1]
+    outputs = model._trunk([photo, *captions.unbind(1)], F.pad(shown, (1, 0), value=True))
+    return model._word_logits(torch.stack(outputs[1::2], dim=1), masked)
+
+
+class _KVCache:
+    """Stands in for the model while one batch is decoded, and gives the same logits sooner.
+
+    With one-way attention a finished part never changes, so its keys and values are kept.
+    Only the last part may hold masks.
+    """
+
+    def __init__(self, model: Transformer, layers: list[Tensor] | None = None) -> None:
+        self.model = model
+        self.layers = [] if layers is None else layers  # each (2, B, heads, T, D / heads)
+        self.history: Tensor | None = None  # the captions that those are of
+
+    def predict_words(self, features: Tensor, text: Tensor) -> Tensor:
+        model = self.model
+        if model.config.attention == "full":
+            return model.predict_words(features, text)
+        if self.history is not None and not self.history.equal(text[:, : self.history.shape[1]]):
+            self.layers.clear()  # past five captions, the oldest has left the history
+        self.history = text[:, :-1]
+
+        span = 1 + text.shape[2]
+        sizes = [1 + CELLS] + [span] * text.shape[1]
+        done = (self._tokens() - sizes[0]) // span if self.layers else 0
+        x = model._embed_captions(text[:, done:], first=done).flatten(1, 2)
+        if not self.layers:
+            x = torch.cat([model.embed_features(features), x], dim=1)
+        shown = F.pad(_has_words(text), (1, 0), value=True)
+        return model._word_logits(self._trunk(x, sizes, shown)[:, None], text[:, -1:])
+
+    def predict_cells(self, cells: Tensor, text: Tensor) -> Tensor:
+        model = self.model
+        if model.config.attention == "full":
+            return model.predict_cells(cells, text)
+        sizes = [1 + text.shape[2]] * text.shape[1] + [CELLS]
+        x = model.embed_cells(cells)
+        if not self.layers:
+            x = torch.cat([model.embed_text(text), x], dim=1)
+        shown = F.pad(_has_words(text), (0, 1), value=True)
+        return model._cell_logits(self._trunk(x, sizes, shown), cells)
+
+    def _tokens(self) -> int:
+        return self.layers[0].shape[3] if self.layers else 0
+
+    def _trunk(self, x: Tensor, sizes: list[int], shown: Tensor) -> Tensor:
+        """Run the tokens that are not cached yet, and return the last part's."""
+        barred = self.model._attention_mask(sizes, shown, start=self._tokens())
+        x = self.model.norm_in(x)
+        finished = []
+        for layer, block in enumerate(self.model.blocks):
+            x, key_value = block(x, barred, self.layers[layer] if self.layers else None)
+            finished.append(key_value[:, :, :, : -sizes[-1]])
+        self.layers[:] = finished
+        return x[:, -sizes[-1] :]
+
+
+def _as_release_called(
+    model: Transformer, image: Tensor, cache: "Cache | _KVCache | None", task: str | None
+) -> tuple[str, Transformer | _KVCache]:
+    """Release 0.1 named no task, and its cache was a list."""
+    task = task or ("i2t" if image.is_floating_point() else "t2i")
+    if isinstance(cache, list):
+        cache = _KVCache(model, cache)
+    return task, cache or model
+
+
+Cache = list[Tensor]
+reduce = pca

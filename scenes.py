@@ -1,6 +1,6 @@
 """The built-in data: three coloured shapes on a plain background, with five captions.
 
-No caption tells the whole scene, and the five together do. The truth is known, so code can check both directions.
+No caption tells the whole scene. The truth is known, so code can check both directions exactly.
 """
 
 import random
@@ -11,18 +11,40 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
+from config import CAPTIONS
 from console import RANK
 from files import write_image
 
 SPLITS = {"train": range(3000), "val": range(3000, 3200), "test": range(3200, 3700)}
-COLOURS = {"red": (220, 40, 40), "green": (40, 170, 60), "blue": (40, 80, 230), "yellow": (245, 215, 40),
-           "purple": (160, 50, 190)}  # fmt: skip
+COLOURS = {
+    "red": (220, 40, 40),
+    "green": (40, 170, 60),
+    "blue": (40, 80, 230),
+    "yellow": (245, 215, 40),
+    "purple": (160, 50, 190),
+}
 BACKGROUNDS = {"black": (20, 20, 20), "white": (240, 240, 240)}
 SHAPES = ("circle", "square", "triangle")
 PLACES = {"top left": (0, 0), "top right": (1, 0), "bottom left": (0, 1), "bottom right": (1, 1)}
-PHRASES = ("a {colour} {shape} in the {place}", "there is a {colour} {shape} at the {place}",
-           "the {place} corner holds a {colour} {shape}", "the {shape} in the {place} is {colour}",
-           "a {background} picture with a {colour} {shape} at the {place}")  # fmt: skip
+PHRASES = (
+    "a {colour} {shape} in the {place}",
+    "there is a {colour} {shape} at the {place}",
+    "the {place} corner holds a {colour} {shape}",
+    "the {shape} in the {place} is {colour}",
+    "a {background} picture with a {colour} {shape} at the {place}",
+)
+
+# How often a training caption names each object, in reading order, and takes each phrase.
+_SALIENCE = (0.5, 0.25, 0.25)
+_PHRASING = (0.4, 0.15, 0.15, 0.15, 0.15)
+
+_SIDE = 256  # drawn at twice the final size, for smooth edges
+_JITTER = 4  # pixels that a shape may stand off the middle of its quarter
+_RADII = (42, 48)  # a shape fills most of its quarter, so that an 8x8 grid can tell its outline
+# A painted object covers between these shares of its quarter: no speck, and no flood ...
+_LEAST_AREA = 0.1
+_MOST_AREA = 0.75
+_PURITY = 0.7  # ... and this share of what is coloured there: no blend
 
 
 @dataclass(frozen=True)
@@ -36,49 +58,79 @@ class Scene:
 
     def is_true(self, caption: str) -> bool:
         """Strict: a caption that is not word for word one of the phrases counts as false."""
-        return any(caption == self.describe(place, phrase) for place in self.objects for phrase in PHRASES)
+        return self._objects_named([caption]) > 0
+
+    def _objects_named(self, captions: list[str]) -> int:
+        """How many of the objects have a true caption."""
+        return sum(
+            any(self.describe(place, phrase) in captions for phrase in PHRASES)
+            for place in self.objects
+        )
 
     def objects_shown(self, picture: Tensor) -> float:
-        """The share of the objects whose colour is at their place in `picture`, (3, S, S) from 0 to 1."""
+        """The share of objects whose colour is at their place in `picture`, (3, S, S) from 0 to 1."""
         palette = torch.tensor([*COLOURS.values(), *BACKGROUNDS.values()]) / 255
         nearest = torch.cdist(picture.permute(1, 2, 0), palette[None]).argmin(-1)  # (S, S)
         shown = 0
         for place, (colour, _) in self.objects.items():
-            quarter = nearest.chunk(2)[PLACES[place][1]].chunk(2, dim=1)[PLACES[place][0]]
-            area = quarter.flatten().bincount(minlength=len(palette))[: len(COLOURS)] / quarter.numel()
-            own = area[list(COLOURS).index(colour)]
-            shown += bool(0.1 < own < 0.75 and own > 0.7 * area.sum())  # an object, not a speck, flood or blend
+            column, row = PLACES[place]
+            quarter = nearest.chunk(2)[row].chunk(2, dim=1)[column].flatten()
+            areas = quarter.bincount(minlength=len(palette))[: len(COLOURS)] / len(quarter)
+            own = areas[list(COLOURS).index(colour)]
+            if _LEAST_AREA < own < _MOST_AREA and own > _PURITY * areas.sum():
+                shown += 1
         return shown / len(self.objects)
 
 
 def make_scene(number: int) -> Scene:
     rng = random.Random(f"scene {number}")
-    objects = {place: (rng.choice(list(COLOURS)), rng.choice(SHAPES)) for place in rng.sample(list(PLACES), 3)}
+    objects = {}
+    for place in rng.sample(list(PLACES), len(_SALIENCE)):
+        objects[place] = (rng.choice(list(COLOURS)), rng.choice(SHAPES))
     return Scene(rng.choice(list(BACKGROUNDS)), objects)
 
 
+def _drawn_captions(number: int) -> list[str]:
+    """What training sees. As people do, each writer works alone, and most say the obvious."""
+    scene = make_scene(number)
+    rng = random.Random(f"writers {number}")
+    in_reading_order = [place for place in PLACES if place in scene.objects]
+    places = rng.choices(in_reading_order, _SALIENCE, k=CAPTIONS)
+    phrases = rng.choices(PHRASES, _PHRASING, k=CAPTIONS)
+    return [scene.describe(place, phrase) for place, phrase in zip(places, phrases, strict=True)]
+
+
 def captions_of(number: int) -> list[str]:
-    """Each phrase once, and each object at least once."""
-    scene, rng = make_scene(number), random.Random(f"captions {number}")
-    places, phrases = list(scene.objects) * 2, rng.sample(PHRASES, len(PHRASES))
+    """What scoring uses, as references and as prompts: each phrase once, and every object."""
+    scene = make_scene(number)
+    rng = random.Random(f"captions {number}")
+    places = list(scene.objects) * 2
+    phrases = rng.sample(PHRASES, len(PHRASES))
     return [scene.describe(place, phrase) for place, phrase in zip(places, phrases, strict=False)]
 
 
 def draw(number: int) -> Image.Image:
-    scene, rng = make_scene(number), random.Random(f"drawing {number}")
-    pen = ImageDraw.Draw(image := Image.new("RGB", (256, 256), BACKGROUNDS[scene.background]))
+    scene = make_scene(number)
+    rng = random.Random(f"drawing {number}")
+    image = Image.new("RGB", (_SIDE, _SIDE), BACKGROUNDS[scene.background])
+    pen = ImageDraw.Draw(image)
     for place, (colour, shape) in scene.objects.items():
-        x, y = (64 + 128 * half + rng.randint(-4, 4) for half in PLACES[place])
-        r = rng.randint(42, 48)
+        column, row = PLACES[place]
+        x = (2 * column + 1) * _SIDE // 4 + rng.randint(-_JITTER, _JITTER)
+        y = (2 * row + 1) * _SIDE // 4 + rng.randint(-_JITTER, _JITTER)
+        r = rng.randint(*_RADII)
         if shape == "triangle":
             pen.polygon([(x, y - r), (x + r, y + r), (x - r, y + r)], COLOURS[colour])
+        elif shape == "circle":
+            pen.ellipse((x - r, y - r, x + r, y + r), COLOURS[colour])
         else:
-            (pen.ellipse if shape == "circle" else pen.rectangle)((x - r, y - r, x + r, y + r), COLOURS[colour])
-    return image.reduce(2)  # drawn large for smooth edges
+            pen.rectangle((x - r, y - r, x + r, y + r), COLOURS[colour])
+    return image.reduce(2)
 
 
 def scene_file(number: int) -> Path:
     """The scene as a file, so that it takes the same path as any photo."""
-    if not (path := Path("cache", "scenes", f"{number}.png")).exists() and RANK == 0:
+    path = Path("cache", "scenes", f"{number}.png")
+    if RANK == 0 and not path.exists():
         write_image(path, draw(number))
     return path
