@@ -157,7 +157,7 @@ def _word_bias(start: Tensor, barred: Tensor, temperature: float, noise: "Noise"
 
 
 class Noise:
-    """Randomness of its own for each row of a batch, so that no result depends on the other rows."""
+    """Randomness of its own for each row of a batch, so that no result depends on the others."""
 
     def __init__(self, seed: int | tuple[int, ...], rows: Tensor) -> None:
         """`rows` holds, for each row, any numbers that should choose its noise with `seed`."""
@@ -177,7 +177,7 @@ class Noise:
         return torch.stack(rows).to(self.device)
 
     def gumbel(self, *shape: int) -> Tensor:
-        """The arg-max of logits + temperature * this is a sample of softmax(logits / temperature)."""
+        """The arg-max of logits + t * this is a sample of softmax(logits / t)."""
         rows = [torch.rand(shape, generator=generator) for generator in self.generators]
         uniform = torch.stack(rows).to(self.device)
         uniform = uniform.clamp(min=1e-20)  # whose logarithm is finite

@@ -42,7 +42,7 @@ class Block(nn.Module):
         self.down = nn.Linear(_MLP_RATIO * width, width)
 
     def forward(self, x: Tensor, barred: Tensor, past: Tensor | None) -> tuple[Tensor, Tensor]:
-        """`barred` is -inf where a token may not look. `past` is earlier tokens' keys and values."""
+        """`barred` is -inf where a token may not look. `past` is cached keys and values."""
         qkv = self.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1))
         qkv = qkv.permute(2, 0, 3, 1, 4)  # (3, B, heads, T, D / heads)
         query, key_value = qkv.split([1, 2])
@@ -78,7 +78,7 @@ class Transformer(nn.Module):
         self.read_caption = nn.Linear(width, width)
         self.masked_word = _embedding(width)
         self.masked_cell = _embedding(width)
-        # ... and where it is. Positions restart in each caption, and a segment tells captions apart.
+        # ... and where it is. Positions restart in each caption; a segment tells captions apart.
         self.position = _embedding(config.length + 1, width)
         self.segment = _embedding(CAPTIONS, 1, width)
         self.row = nn.Parameter(_random_walk(GRID, width)[:, None])
@@ -94,7 +94,7 @@ class Transformer(nn.Module):
         self.predict_cell.weight.data.copy_(self.codes)
 
     def predict_words(self, features: Tensor, text: Tensor, whole: Tensor | None = None) -> Tensor:
-        """Captioning: grid features (B, 64, F) and captions (B, N, L) -> the masked words' logits."""
+        """Captioning: features (B, 64, F) and captions (B, N, L) -> the masked words' logits."""
         if whole is not None:
             return _predict_five_at_once(self, features, text, whole)
         photo = self.embed_features(features)
@@ -123,7 +123,7 @@ class Transformer(nn.Module):
         return x.split(sizes, dim=1)
 
     def _attention_mask(self, sizes: list[int], shown: Tensor, start: int = 0) -> Tensor:
-        """Who may look at whom, (B, 1, T, T): at its own part, and the parts `shown`, (B, parts)."""
+        """Where a token may look, (B, 1, T, T): at its own part and those `shown`, (B, parts)."""
         part = torch.repeat_interleave(torch.tensor(sizes)).to(shown.device)  # (T,)
         looking = part[start:, None]
         visible = shown[:, None, part]

@@ -287,7 +287,7 @@ class _Checkpoint:
             )
 
     def save(self) -> None:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for part, holder in self.parts.items():
             state = holder.state_dict()
             groups = state["state"] if isinstance(holder, Optimizer) else {0: state}

@@ -130,7 +130,7 @@ def _write(
     seed: int,
     model: _Model | None = None,
 ) -> Tensor:
-    """Every step of every caption, (B, n, steps, L): by the paper's loop, or with the run's aids."""
+    """Each step of each caption, (B, n, steps, L): by the paper's loop, or with the run's aids."""
     config = run.config
     model = model or _KVCache(run.transformer).predict_words
     barred = _barred_tokens(run, whole_words=bool((starts != MASK).any()))
@@ -315,9 +315,9 @@ def caption_files(run: Run, args: argparse.Namespace) -> None:
         elif len(files) > 1 or run.config.task == "i2t":
             write_image(args.out, _contact_sheet(records))
         else:
-            texts = records[0]["captions"]
-            painting = paint(run, texts[:CAPTIONS], seed=args.seed)
-            write_image(args.out, figures.paper_figure(open_photo(files[0]), texts, painting))
+            written = captions[0]
+            painting = paint(run, written[:CAPTIONS], seed=args.seed)
+            write_image(args.out, figures.paper_figure(open_photo(files[0]), written, painting))
         note(f"wrote {args.out}")
     if len(records) < len(files):
         raise InputError(f"{len(files) - len(records)} of {len(files)} photos could not be read")

@@ -68,7 +68,7 @@ class Scene:
         )
 
     def objects_shown(self, picture: Tensor) -> float:
-        """The share of objects whose colour is at their place in `picture`, (3, S, S) from 0 to 1."""
+        """The share of objects whose colour is in its place. `picture` is (3, S, S), 0 to 1."""
         palette = torch.tensor([*COLOURS.values(), *BACKGROUNDS.values()]) / 255
         nearest = torch.cdist(picture.permute(1, 2, 0), palette[None]).argmin(-1)  # (S, S)
         shown = 0

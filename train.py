@@ -209,8 +209,8 @@ def _warmup_then_cosine(step: int, steps: int) -> float:
 
 def _adamw(model: Transformer, weight_decay: float) -> torch.optim.AdamW:
     """Linear layers' matrices decay. Embeddings, biases and norms do not."""
-    decayed = []
-    spared = []
+    decayed: list[Tensor] = []
+    spared: list[Tensor] = []
     for name, parameter in model.named_parameters():
         is_matrix = name.endswith("weight") and parameter.dim() == 2
         (decayed if is_matrix else spared).append(parameter)

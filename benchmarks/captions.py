@@ -19,7 +19,9 @@ from metrics import cider_d, div_n, ptb_tokenize, score_captions
 from run_folder import Run, load_run
 from text import split_words
 
-DANGLING = split_words("a an the of in on at to with and is are his her their its for from while into")
+DANGLING = split_words(
+    "a an the of in on at to with and is are his her their its for from while into"
+)
 
 
 def interval(values: np.ndarray) -> str:
@@ -32,19 +34,34 @@ def is_flawed(run: Run, caption: str) -> bool:
     """A doubled word, a broken word piece, or an ending such as "on a"."""
     words = caption.split()
     doubled = any(a == b for a, b in zip(words, words[1:], strict=False))
-    return not words or doubled or words[-1] in DANGLING or not set(words) <= run.vocabulary.spelling.keys()
+    return (
+        not words
+        or doubled
+        or words[-1] in DANGLING
+        or not set(words) <= run.vocabulary.spelling.keys()
+    )
 
 
 def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("--data", required=True, help="a dataset's folder")
-    parser.add_argument("--steps", type=int, default=1000, help="training steps of each model (default: 1000)")
-    parser.add_argument("--photos", type=int, default=500, help="test photos to score (default: 500)")
-    parser.add_argument("--out", type=Path, default=Path("runs/captions"), help="(default: runs/captions)")
+    parser.add_argument(
+        "--steps", type=int, default=1000, help="training steps of each model (default: 1000)"
+    )
+    parser.add_argument(
+        "--photos", type=int, default=500, help="test photos to score (default: 500)"
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path("runs/captions"), help="(default: runs/captions)"
+    )
     args = parser.parse_args()
     flags = ["--task", "i2t", "--data", args.data, "--transformer-steps", args.steps]
-    baseline = tuned(trained(args.out / "baseline", *flags, "--unlikelihood", 0), diversity=0, grounding=0)
-    method = tuned(trained(args.out / "unlikelihood", *flags, "--unlikelihood", 5), diversity=0, grounding=0)
+    baseline = tuned(
+        trained(args.out / "baseline", *flags, "--unlikelihood", 0), diversity=0, grounding=0
+    )
+    method = tuned(
+        trained(args.out / "unlikelihood", *flags, "--unlikelihood", 5), diversity=0, grounding=0
+    )
     shipped, dataset = load_run(device="cpu"), load_dataset(baseline.config)
     photos, files = extract(dataset["test"][: args.photos], baseline.config, baseline.device)
     references = [[ptb_tokenize(text) for text in photo.captions] for photo in photos]
@@ -54,7 +71,10 @@ def main() -> None:
         captions = caption_all(run, files)
         tokens = [[ptb_tokenize(text) for text in photo] for photo in captions]
         div1, div2 = (np.array([div_n(photo, n) for photo in tokens]) for n in (1, 2))
-        cider, every = np.array(cider_d(tokens, references)), [text for photo in captions for text in photo]
+        cider, every = (
+            np.array(cider_d(tokens, references)),
+            [text for photo in captions for text in photo],
+        )
         row(
             name,
             fmean(len(words) for photo in tokens for words in photo),
@@ -70,13 +90,26 @@ def main() -> None:
     goal, low, high = score_captions(caption_all(method, val))["div2"], 0.0, 1.0
     for _ in range(6):
         heat = (low + high) / 2
-        reached = score_captions(caption_all(tuned(baseline, caption_temperature=heat), val))["div2"]
+        reached = score_captions(caption_all(tuned(baseline, caption_temperature=heat), val))[
+            "div2"
+        ]
         low, high = (heat, high) if reached < goal else (low, heat)
 
-    columns = ("words", "Div-1", "Div-2", "best CIDEr-D", "average CIDEr-D", "new %", "flawed %", "repeats %")
+    columns = (
+        "words",
+        "Div-1",
+        "Div-2",
+        "best CIDEr-D",
+        "average CIDEr-D",
+        "new %",
+        "flawed %",
+        "repeats %",
+    )
     header(f"{args.steps} steps each", *columns)
     plain = score("baseline", baseline)
-    sampled = score(f"baseline at temperature {heat:.2f}", tuned(baseline, caption_temperature=heat))
+    sampled = score(
+        f"baseline at temperature {heat:.2f}", tuned(baseline, caption_temperature=heat)
+    )
     paper = score("unlikelihood 5", method)
     dials = {name: getattr(shipped.config, name) for name in ("diversity", "grounding")}
     score("baseline, default `--grounding`", tuned(baseline, grounding=dials["grounding"]))
@@ -89,12 +122,25 @@ def main() -> None:
     score("shown the wrong photo", shipped, files[1:] + files[:1])
     score("`--grounding 0`", tuned(shipped, grounding=0))
     score("`--fluency 0`", tuned(shipped, fluency=0))
-    dial = [score(f"`--diversity {x:g}`", tuned(shipped, diversity=x)) for x in (0, default / 2, default * 2)]
-    by_steps = [(k, score(f"`--steps {k}`", tuned(shipped, caption_steps=k))[1]) for k in (1, 2, 4, 8) if k != steps]
-    lines = {"shipped": sorted([ours, *dial]), "unlikelihood": [plain, paper], "temperature": [plain, sampled]}
+    dial = [
+        score(f"`--diversity {x:g}`", tuned(shipped, diversity=x))
+        for x in (0, default / 2, default * 2)
+    ]
+    by_steps = [
+        (k, score(f"`--steps {k}`", tuned(shipped, caption_steps=k))[1])
+        for k in (1, 2, 4, 8)
+        if k != steps
+    ]
+    lines = {
+        "shipped": sorted([ours, *dial]),
+        "unlikelihood": [plain, paper],
+        "temperature": [plain, sampled],
+    }
     plots = [
         figures.plot("average CIDEr-D by Div-2", lines | {"decoding alone": [plain, pushed]}),
-        figures.plot("average CIDEr-D by steps", {"shipped": sorted([(steps, ours[1]), *by_steps])}),
+        figures.plot(
+            "average CIDEr-D by steps", {"shipped": sorted([(steps, ours[1]), *by_steps])}
+        ),
     ]
     write_image(args.out / "trade-off.png", figures.row(plots))
 

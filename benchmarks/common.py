@@ -45,7 +45,12 @@ def peak_gigabytes(who: int = resource.RUSAGE_SELF) -> float:
 
 def row(*cells: object) -> None:
     """A row of a Markdown table."""
-    print("|", " | ".join(f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
+    print(
+        "|",
+        " | ".join(f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells),
+        "|",
+        flush=True,
+    )
 
 
 def header(*names: str) -> None:

@@ -66,7 +66,9 @@ def clusters(chosen: torch.Tensor, paths: list[Path], cells: torch.Tensor) -> Im
         crops = []
         for photo, place in (cells == token).nonzero()[:14].tolist():
             x, y = 48 * (place % GRID), 48 * (place // GRID)
-            crops.append(open_photo(paths[photo]).resize((48 * GRID, 48 * GRID)).crop((x, y, x + 48, y + 48)))
+            crops.append(
+                open_photo(paths[photo]).resize((48 * GRID, 48 * GRID)).crop((x, y, x + 48, y + 48))
+            )
         rows.append(titled(f"token {token}", figures.row(crops, 4)))
     return figures.column(rows)
 
@@ -88,7 +90,9 @@ def probabilities(run: Run, features: torch.Tensor, history: str, words: list[st
 
 def main() -> None:
     parser = Parser(__doc__)
-    parser.add_argument("--out", type=Path, default=ROOT / "docs" / "figures", help="(default: docs/figures)")
+    parser.add_argument(
+        "--out", type=Path, default=ROOT / "docs" / "figures", help="(default: docs/figures)"
+    )
     out = parser.parse_args().out
     run, shipped = trained(Path("runs/scenes"), "--task", "both"), load_run(device="cpu")
     short = ["--init", run.folder, "--task", "i2t", "--transformer-steps", 400, "--diversity", 0]
@@ -99,19 +103,30 @@ def main() -> None:
 
     masks = torch.full((1, CAPTIONS, run.config.length), MASK)
     steps = write_captions(run, features, masks[:, :0], masks, 0)[0, 0].tolist()
-    lines = [f"step {k}:  {run.vocabulary.decode(ids).replace('[MASK]', '_')}" for k, ids in enumerate(steps, 1)]
+    lines = [
+        f"step {k}:  {run.vocabulary.decode(ids).replace('[MASK]', '_')}"
+        for k, ids in enumerate(steps, 1)
+    ]
     truth = scenes.make_scene(int(photos[0].name))
     history = truth.describe(next(iter(truth.objects)), scenes.PHRASES[0])
     charts = [probabilities(each, features, history, list(scenes.COLOURS)) for each in pair]
-    samples = [[paint(shipped, text, seed=seed).resize((96, 96)) for seed in range(8)] for text in PROMPTS]
+    samples = [
+        [paint(shipped, text, seed=seed).resize((96, 96)) for seed in range(8)] for text in PROMPTS
+    ]
     drawn = {
         "overview": figures.paper_figure(scene, captions, paint(run, captions)),
         "tokens": tokens(run, scene, cells[:1]),
-        "clusters": clusters(cells[0, [9, 14, 49, 54]].unique(), [photo.path for photo in photos[1:]], cells[1:]),
+        "clusters": clusters(
+            cells[0, [9, 14, 49, 54]].unique(), [photo.path for photo in photos[1:]], cells[1:]
+        ),
         "caption-steps": figures.text_box(lines, 560),
         "picture-steps": figures.filling_in(run.codebook.patches, *paint_steps(run, captions, 0)),
-        "unlikelihood": titled(f'After "{history}", the second word of "a _ _ in the _ _"', figures.row(charts)),
-        "paintings": figures.column([titled(t, figures.row(r, 4)) for t, r in zip(PROMPTS, samples, strict=True)]),
+        "unlikelihood": titled(
+            f'After "{history}", the second word of "a _ _ in the _ _"', figures.row(charts)
+        ),
+        "paintings": figures.column(
+            [titled(t, figures.row(r, 4)) for t, r in zip(PROMPTS, samples, strict=True)]
+        ),
     }
     for name, image in drawn.items():
         write_image(out / f"{name}.png", image)

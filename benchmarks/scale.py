@@ -25,7 +25,10 @@ STEPS = 60
 
 
 def sentences(count: int) -> list[str]:
-    return [" ".join(f"w{int(random.paretovariate(0.3)) % 5000}" for _ in range(11)) for _ in range(count)]
+    return [
+        " ".join(f"w{int(random.paretovariate(0.3)) % 5000}" for _ in range(11))
+        for _ in range(count)
+    ]
 
 
 def measure(folder: Path, size: int) -> dict[str, float]:
@@ -35,18 +38,30 @@ def measure(folder: Path, size: int) -> dict[str, float]:
     for file in files:
         if not file.exists():
             pixels = torch.randint(256, (3, 64, 64), dtype=torch.uint8)
-            file.write_bytes(save({"features": torch.rand(64, 2048, dtype=torch.half), "pixels": pixels}))
+            file.write_bytes(
+                save({"features": torch.rand(64, 2048, dtype=torch.half), "pixels": pixels})
+            )
     run_folder, cpu = folder / f"run-{size}", torch.device("cpu")
-    times = {"vocabulary and codebook": seconds(lambda: train.start_run(run_folder, config, photos, files, cpu))}
+    times = {
+        "vocabulary and codebook": seconds(
+            lambda: train.start_run(run_folder, config, photos, files, cpu)
+        )
+    }
     run = load_run(run_folder, "cpu")
     captions = [[run.vocabulary.encode(text) for text in photo.captions] for photo in photos]
-    examples = train.Examples(files, captions, torch.randint(len(run.codebook.centroids), (size, 64)))
+    examples = train.Examples(
+        files, captions, torch.randint(len(run.codebook.centroids), (size, 64))
+    )
     none = train.Examples([], [], torch.empty(0))
     times[f"{STEPS} training steps"] = seconds(lambda: train.train_transformer(run, examples, none))
     points, texts = torch.rand(size, 2048), [photo.captions for photo in photos[: size // 6]]
     times["k-means on a point a photo"] = seconds(lambda: kmeans(points, 64))
-    times["Div-n and CIDEr-D of a sixth of the photos"] = seconds(lambda: score_captions(texts, texts[::-1]))
-    times["Frechet distance of a third of the photos"] = seconds(lambda: frechet_distance(*points.chunk(3)[:2]))
+    times["Div-n and CIDEr-D of a sixth of the photos"] = seconds(
+        lambda: score_captions(texts, texts[::-1])
+    )
+    times["Frechet distance of a third of the photos"] = seconds(
+        lambda: frechet_distance(*points.chunk(3)[:2])
+    )
     return times | {"peak memory, GB": peak_gigabytes()}
 
 
@@ -62,9 +77,15 @@ def main() -> None:
             row(name, small[name], large[name], large[name] / small[name])
 
         images = [{"id": id, "file_name": f"{id:012}.jpg"} for id in range(123_000)]
-        annotations = [{"image_id": id, "caption": text} for id in range(123_000) for text in sentences(5)]
-        (file := Path(scratch, "captions.json")).write_text(json.dumps({"images": images, "annotations": annotations}))
-        print(f"\nAn annotation file of 123,000 photos loads in {seconds(lambda: read_captions(file)):.1f} s.")
+        annotations = [
+            {"image_id": id, "caption": text} for id in range(123_000) for text in sentences(5)
+        ]
+        (file := Path(scratch, "captions.json")).write_text(
+            json.dumps({"images": images, "annotations": annotations})
+        )
+        print(
+            f"\nAn annotation file of 123,000 photos loads in {seconds(lambda: read_captions(file)):.1f} s."
+        )
 
 
 if __name__ == "__main__":

@@ -34,8 +34,17 @@ from sample import paint
 from text import MASK, PAD
 
 
-def compare(work: str, ours: float, rival: str, theirs: float, who: int = resource.RUSAGE_SELF) -> None:
-    row(work, f"{ours:.3g} s", rival, f"{theirs:.3g} s", f"{theirs / ours:.2f}×", f"{peak_gigabytes(who):.1f} GB")
+def compare(
+    work: str, ours: float, rival: str, theirs: float, who: int = resource.RUSAGE_SELF
+) -> None:
+    row(
+        work,
+        f"{ours:.3g} s",
+        rival,
+        f"{theirs:.3g} s",
+        f"{theirs / ours:.2f}×",
+        f"{peak_gigabytes(who):.1f} GB",
+    )
 
 
 @torch.inference_mode()
@@ -53,39 +62,76 @@ def autoregressive(run: Run, features: torch.Tensor, lengths: list[int]) -> None
 
 def decoding(run: Run, photo: Photo) -> None:
     pixels = to_pixels(open_photo(photo.path), run.config.photo_size)[None]
-    features, masks = run.backbone.grid(pixels).float(), torch.full((1, CAPTIONS, run.config.length), MASK)
+    features, masks = (
+        run.backbone.grid(pixels).float(),
+        torch.full((1, CAPTIONS, run.config.length), MASK),
+    )
 
     def writing(run: Run) -> Callable[[], torch.Tensor]:
         return lambda: write_captions(run, features, masks[:, :0], masks, 0)
 
     authors = deepcopy(run)
-    authors.config = replace(run.config, attention="full", caption_steps=20, fluency=0, diversity=0, grounding=0)
+    authors.config = replace(
+        run.config, attention="full", caption_steps=20, fluency=0, diversity=0, grounding=0
+    )
     authors.transformer.config = authors.config
     ours, lengths = seconds(writing(run), 21), (writing(run)()[0, :, -1] != PAD).sum(1).tolist()
-    compare("five captions", ours, "the authors' 100 passes, nothing cached", seconds(writing(authors), 7))
+    compare(
+        "five captions",
+        ours,
+        "the authors' 100 passes, nothing cached",
+        seconds(writing(authors), 7),
+    )
     rival = seconds(lambda: autoregressive(run, features, lengths), 21)
     compare("five captions", ours, f"an autoregressive decoder, {sum(lengths)} words", rival)
     painting = seconds(lambda: paint(run, photo.captions[:CAPTIONS]), 21)
-    compare("one painting", painting, "one backbone pass", seconds(lambda: run.backbone.grid(pixels), 21))
+    compare(
+        "one painting",
+        painting,
+        "one backbone pass",
+        seconds(lambda: run.backbone.grid(pixels), 21),
+    )
 
 
 def folder(photos: list[Photo]) -> None:
     @torch.inference_mode()
     def plain_loop() -> None:
         body = torch.nn.Sequential(*list(torchvision.models.resnet50().children())[:-2]).eval()
-        prepare = torchvision.models.ResNet50_Weights.DEFAULT.transforms(crop_size=256, resize_size=256)
+        prepare = torchvision.models.ResNet50_Weights.DEFAULT.transforms(
+            crop_size=256, resize_size=256
+        )
         for start in range(0, len(photos), 8):
-            body(torch.stack([prepare(Image.open(p.path).convert("RGB")) for p in photos[start : start + 8]]))
+            body(
+                torch.stack(
+                    [prepare(Image.open(p.path).convert("RGB")) for p in photos[start : start + 8]]
+                )
+            )
 
-    command = [sys.executable, str(ROOT / "sample.py"), "--device", "cpu", "--image", *(str(p.path) for p in photos)]
+    command = [
+        sys.executable,
+        str(ROOT / "sample.py"),
+        "--device",
+        "cpu",
+        "--image",
+        *(str(p.path) for p in photos),
+    ]
     ours = seconds(lambda: subprocess.run(command, check=True, capture_output=True))
     work = f"`sample.py` on {len(photos)} photos, with start-up"
-    compare(work, ours, "a torchvision loop over the backbone", seconds(plain_loop), resource.RUSAGE_CHILDREN)
+    compare(
+        work,
+        ours,
+        "a torchvision loop over the backbone",
+        seconds(plain_loop),
+        resource.RUSAGE_CHILDREN,
+    )
 
 
 def training_step(run: Run, photos: list[Photo], files: list[Path]) -> None:
     captions = [[run.vocabulary.encode(text) for text in photo.captions] for photo in photos]
-    examples, model = train.Examples(files, captions, torch.empty(0)), deepcopy(run.transformer).train()
+    examples, model = (
+        train.Examples(files, captions, torch.empty(0)),
+        deepcopy(run.transformer).train(),
+    )
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
     def step() -> None:
@@ -99,7 +145,9 @@ def training_step(run: Run, photos: list[Photo], files: list[Path]) -> None:
     with FlopCounterMode(display=False) as counter:
         step()
     with train.mixed_precision(run.device):
-        square = torch.randn(2048, 2048) @ torch.eye(2048)  # in the type that training multiplies in
+        square = torch.randn(2048, 2048) @ torch.eye(
+            2048
+        )  # in the type that training multiplies in
     rate = 2 * 2048**3 / seconds(lambda: square @ square, 7)
     rival = f"its multiplications at the machine's {rate / 1e9:.0f} GFLOPS in {square.dtype}"
     compare("a training step", seconds(step, 21), rival, counter.get_total_flops() / rate)
@@ -108,7 +156,10 @@ def training_step(run: Run, photos: list[Photo], files: list[Path]) -> None:
 def clustering(files: list[Path], clusters: int = 256) -> None:
     points = torch.cat([cached([file], "features")[0] for file in files])[:100_000]
     found, peer = [], KMeans(clusters, n_init=1, max_iter=20, random_state=0)
-    ours, theirs = seconds(lambda: found.append(kmeans(points, clusters))), seconds(lambda: peer.fit(points.numpy()))
+    ours, theirs = (
+        seconds(lambda: found.append(kmeans(points, clusters))),
+        seconds(lambda: peer.fit(points.numpy())),
+    )
     inertia = nearest(points, found[0])[1].sum() / peer.inertia_
     work = f"k-means, {len(points):,} features, {clusters} clusters"
     compare(work, ours, f"scikit-learn (our inertia is {inertia:.3f} of its)", theirs)
@@ -119,21 +170,34 @@ def cider(captions: Path, references: Path) -> None:
     theirs = {photo.id: photo.captions for photo in read_captions(references) if photo.id in ours}
 
     def peer() -> None:
-        sets = ({id: [{"caption": text} for text in each[id]] for id in ours} for each in (theirs, ours))
+        sets = (
+            {id: [{"caption": text} for text in each[id]] for id in ours} for each in (theirs, ours)
+        )
         Cider().compute_score(*map(PTBTokenizer().tokenize, sets))
 
     taken = seconds(lambda: score_captions(list(ours.values()), [theirs[id] for id in ours]))
-    compare(f"CIDEr-D of {len(ours):,} captions", taken, "pycocoevalcap, with its tokenizer", seconds(peer))
+    compare(
+        f"CIDEr-D of {len(ours):,} captions",
+        taken,
+        "pycocoevalcap, with its tokenizer",
+        seconds(peer),
+    )
 
 
 def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("--data", required=True, help="a dataset's folder")
-    parser.add_argument("--captions", type=Path, required=True, help="a system's captions, in COCO's results format")
-    parser.add_argument("--references", type=Path, required=True, help="their references, as COCO annotations")
+    parser.add_argument(
+        "--captions", type=Path, required=True, help="a system's captions, in COCO's results format"
+    )
+    parser.add_argument(
+        "--references", type=Path, required=True, help="their references, as COCO annotations"
+    )
     args = parser.parse_args()
     run = load_run(device="cpu")
-    photos, files = extract(load_dataset(replace(run.config, data=args.data))["train"][:1563], run.config, run.device)
+    photos, files = extract(
+        load_dataset(replace(run.config, data=args.data))["train"][:1563], run.config, run.device
+    )
     print(f"{torch.get_num_threads()} threads on {os.cpu_count()} cores")
     header("work", "takes", "beside", "takes", "our speed", "peak memory so far")
     decoding(run, photos[0])

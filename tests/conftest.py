@@ -15,8 +15,9 @@ import scenes
 
 ROOT = Path(__file__).parent.parent
 TINY = shlex.split(
-    "--random-weights --backbone resnet18 --photo-size 64 --picture-size 32 --clusters 16 --layers 1 --width 16 "
-    "--heads 2 --gan-width 4 --batch-size 4 --gan-batch-size 2 --limit 8 --steps 6 --device cpu"
+    "--random-weights --backbone resnet18 --photo-size 64 --picture-size 32 --clusters 16 "
+    "--layers 1 --width 16 --heads 2 --gan-width 4 --batch-size 4 --gan-batch-size 2 "
+    "--limit 8 --steps 6 --device cpu"
 )
 Result = namedtuple("Result", "out err error")
 
@@ -34,7 +35,7 @@ def fresh_folder_and_seed(tmp_path, monkeypatch):
 
 @pytest.fixture
 def cli(capsys):
-    """Run a script's command line. It must succeed, or with `fails`, end in one line that holds that text."""
+    """Run a script's command line. It must succeed, or end in one line that holds `fails`."""
 
     def run(script, *args, fails=None):
         capsys.readouterr()
@@ -70,7 +71,9 @@ def own_photos():
     with open("mine/metadata.jsonl", "w") as file:
         for number in range(20):
             scenes.draw(number).save(f"mine/{number}.jpg")
-            captions = [text.replace("circle", "moon") for text in scenes.captions_of(number) * 2][: 1 + number % 7]
+            captions = [text.replace("circle", "moon") for text in scenes.captions_of(number) * 2][
+                : 1 + number % 7
+            ]
             print(json.dumps({"file_name": f"{number}.jpg", "text": captions}), file=file)
     return Path("mine")
 

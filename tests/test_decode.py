@@ -25,7 +25,11 @@ def write(run, n=5, seed=0, **settings):
 def test_the_least_confident_tokens_are_masked_again_and_given_ones_never():
     def predict(tokens, progress):
         step = round(3 * progress)
-        return torch.full_like(tokens, step), torch.tensor([[0.1, -9, 0.3, 0.2]]), torch.tensor(3 - step)
+        return (
+            torch.full_like(tokens, step),
+            torch.tensor([[0.1, -9, 0.3, 0.2]]),
+            torch.tensor(3 - step),
+        )
 
     steps = mask_predict(predict, torch.tensor([[MASK, 7, MASK, MASK]]), 3)
     assert steps[0].tolist() == [[MASK, 7, 1, MASK], [MASK, 7, 1, 2], [3, 7, 1, 2]]
@@ -36,14 +40,18 @@ def test_the_least_confident_tokens_are_masked_again_and_given_ones_never():
 def test_a_caption_takes_k_passes_and_leaves_no_mask_or_special_token(run, k, fluency):
     text = write(run, caption_steps=k, diversity=0.0, fluency=fluency, grounding=0.0)[:, :, -1]
     assert len(run.passes) == 5 * k
-    assert not torch.isin(text, torch.tensor([MASK, SEP, UNK])).any() and (text[..., 0] != PAD).all()
+    assert (
+        not torch.isin(text, torch.tensor([MASK, SEP, UNK])).any() and (text[..., 0] != PAD).all()
+    )
 
 
 @pytest.mark.parametrize("k", [1, 4, 100])
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_a_picture_takes_k_passes_and_leaves_no_mask(run, k, temperature):
     text = torch.tensor([[[3, 4] + [PAD] * 10]])
-    cells = paint_cells(tuned(run, paint_steps=k, paint_temperature=temperature, guidance=0.0), text, Dice(0, text))
+    cells = paint_cells(
+        tuned(run, paint_steps=k, paint_temperature=temperature, guidance=0.0), text, Dice(0, text)
+    )
     assert len(run.passes) == k
     assert (cells[:, -1] != MASK).all() and (cells[:, :-1] == MASK).any(2).all()
 
@@ -52,7 +60,10 @@ def test_the_authors_arg_max_gives_a_prompt_one_grid(run):
     text = torch.tensor([[[3, 4] + [PAD] * 10]])
 
     def grids(temperature):
-        return [paint_cells(tuned(run, paint_temperature=temperature), text, Dice(seed, text)) for seed in (0, 1)]
+        return [
+            paint_cells(tuned(run, paint_temperature=temperature), text, Dice(seed, text))
+            for seed in (0, 1)
+        ]
 
     assert torch.equal(*grids(0.0)) and not torch.equal(*grids(1.0))
 

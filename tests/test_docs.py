@@ -18,7 +18,9 @@ import train
 PAGES = [ROOT / "README.md", ROOT / "pretrained" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SCRIPTS = {path.stem for path in ROOT.glob("*.py")}
 COMMANDS = ["train", "sample", "evaluate", "metrics", "features", "run_folder"]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
+each_page = pytest.mark.parametrize(
+    "page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix()
+)
 
 
 def blocks(page, language):
@@ -48,7 +50,11 @@ def examples(tiny_run, monkeypatch):
     scenes.scene_file(scenes.SPLITS["val"][0])
     for module in (sample, evaluate):
         monkeypatch.setattr(module, "SHIPPED", tiny_run)
-    monkeypatch.setattr(sample, "load_run", lambda folder=tiny_run, _=None, load=sample.load_run: load(folder, "cpu"))
+    monkeypatch.setattr(
+        sample,
+        "load_run",
+        lambda folder=tiny_run, _=None, load=sample.load_run: load(folder, "cpu"),
+    )
     monkeypatch.setattr(train, "report", lambda *_: None)
 
 
@@ -60,7 +66,9 @@ def test_the_commands_run_at_a_tiny_size(page, examples, cli):
         "metrics": ["--network", "random"],
     }
     ran = 0
-    for script, rest in re.findall(r"(?:python|torchrun \S+ \d) (\w+)\.py(.*)", "".join(blocks(page, "bash"))):
+    for script, rest in re.findall(
+        r"(?:python|torchrun \S+ \d) (\w+)\.py(.*)", "".join(blocks(page, "bash"))
+    ):
         arguments, _, output = rest.partition(" > ")
         printed = cli(script, *shlex.split(arguments, comments=True), *small.get(script, [])).out
         if output:
@@ -91,10 +99,18 @@ def test_every_function_test_file_and_link_exists(page):
 
 def test_every_flag_that_the_docs_name_exists(capsys, cli):
     known = "".join(help_of(module, capsys, cli) for module in COMMANDS)
-    known += "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("benchmarks/*.py")) + "--nproc-per-node"
+    known += (
+        "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("benchmarks/*.py"))
+        + "--nproc-per-node"
+    )
     flags = functools.partial(re.findall, r"(?<![\w-])--[a-z][a-z-]*")
-    assert {flag for page in PAGES for flag in flags(page.read_text(encoding="utf-8"))} <= set(flags(known))
+    assert {flag for page in PAGES for flag in flags(page.read_text(encoding="utf-8"))} <= set(
+        flags(known)
+    )
 
 
 def test_the_readme_lists_every_script():
-    assert set(re.findall(r"^\| `(\w+)\.py`", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE)) == SCRIPTS
+    assert (
+        set(re.findall(r"^\| `(\w+)\.py`", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE))
+        == SCRIPTS
+    )

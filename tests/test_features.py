@@ -32,23 +32,33 @@ def test_backbone_equals_torchvisions_resnet_on_the_hubs_weights():
     expected = torch.nn.Sequential(*list(theirs.children())[:-2])(imagenet(pixels / 255))
     assert expected.shape == (1, 2048, 8, 8)
     ours = Backbone("resnet50", "imagenet").grid(pixels).float()
-    torch.testing.assert_close(ours, expected.permute(0, 2, 3, 1).flatten(1, 2), atol=2e-3, rtol=2e-3)
+    torch.testing.assert_close(
+        ours, expected.permute(0, 2, 3, 1).flatten(1, 2), atol=2e-3, rtol=2e-3
+    )
 
 
 def test_backbone_equals_the_body_of_torchvisions_detector(monkeypatch):
-    """Built as torchvision builds the COCO detector, on made-up weights whose tiny variances make eps matter."""
+    """Built as the COCO detector is, on made-up weights whose tiny variances make eps matter."""
     state = detection.fasterrcnn_resnet50_fpn(weights=None, weights_backbone=None).state_dict()
     state = {key: value for key, value in state.items() if "num_batches" not in key}
     for key in [key for key in state if key.endswith("running_var")]:
         state[key].uniform_(1e-4, 2e-4)
         state[key.replace("running_var", "weight")].uniform_(0.005, 0.01)
         state[key.replace("running_var", "running_mean")].normal_(0, 0.1)
-    monkeypatch.setattr(detection.FasterRCNN_ResNet50_FPN_Weights, "get_state_dict", lambda *_, **__: state)
+    monkeypatch.setattr(
+        detection.FasterRCNN_ResNet50_FPN_Weights, "get_state_dict", lambda *_, **__: state
+    )
     pictures = torch.rand(1, 3, 64, 64)
-    expected = detection.fasterrcnn_resnet50_fpn(weights="COCO_V1").eval().backbone.body(imagenet(pictures))["3"]
+    expected = (
+        detection.fasterrcnn_resnet50_fpn(weights="COCO_V1")
+        .eval()
+        .backbone.body(imagenet(pictures))["3"]
+    )
     torch.save(state, "detector.pth")
     for weights in ("coco", "detector.pth"):
-        torch.testing.assert_close(Backbone("resnet50", weights)(pictures)[-1], expected, atol=1e-4, rtol=1e-3)
+        torch.testing.assert_close(
+            Backbone("resnet50", weights)(pictures)[-1], expected, atol=1e-4, rtol=1e-3
+        )
     with pytest.raises(InputError, match="not the weights of a resnet18"):
         Backbone("resnet18", "detector.pth")
 
@@ -77,8 +87,20 @@ def test_the_cache_is_reused_but_never_for_another_photo_or_backbone(photo, monk
 
 def test_a_broken_photo_is_named_and_the_rest_are_cached(own_photos, cli):
     (own_photos / "3.jpg").write_bytes((own_photos / "3.jpg").read_bytes()[:900])
-    result = cli("features", "--data", "mine", "--random-weights", "--backbone", "resnet18", "--photo-size", 64)
-    assert "3.jpg: broken picture" in result.err and len(list(Path("cache").rglob("*.safetensors"))) == 19
+    result = cli(
+        "features",
+        "--data",
+        "mine",
+        "--random-weights",
+        "--backbone",
+        "resnet18",
+        "--photo-size",
+        64,
+    )
+    assert (
+        "3.jpg: broken picture" in result.err
+        and len(list(Path("cache").rglob("*.safetensors"))) == 19
+    )
 
 
 def test_kmeans_finds_far_apart_groups():
@@ -96,7 +118,9 @@ def test_kmeans_leaves_no_cluster_empty_when_most_points_are_equal():
 def test_kmeans_is_within_two_percent_of_scikit_learn_on_real_features(real_data):
     cluster = pytest.importorskip("sklearn.cluster")
     config = Config(data=str(real_data / "flickr8k"), limit=48, backbone="resnet18")
-    points = cached(extract(load_dataset(config)["train"], config, CPU)[1], "features").flatten(0, 1)
+    points = cached(extract(load_dataset(config)["train"], config, CPU)[1], "features").flatten(
+        0, 1
+    )
     inertia = torch.cdist(points, kmeans(points, 48)).min(1).values.square().sum()
     assert inertia < 1.02 * cluster.KMeans(48, random_state=0).fit(points.numpy()).inertia_
 
@@ -104,5 +128,8 @@ def test_kmeans_is_within_two_percent_of_scikit_learn_on_real_features(real_data
 def test_visual_tokens_keep_a_pictures_colours_and_layout():
     files = extract(load_dataset(Config(limit=40))["train"], SMALL, CPU)[1]
     codebook = Codebook.fit(files[:32], replace(SMALL, clusters=128, pixel_weight=8.0), CPU)
-    real, painted = cached(files[32:], "pixels"), mosaic(codebook.patches, codebook.tokens(files[32:], CPU), 32)
+    real, painted = (
+        cached(files[32:], "pixels"),
+        mosaic(codebook.patches, codebook.tokens(files[32:], CPU), 32),
+    )
     assert (painted - real).abs().mean() < 0.5 * (painted.transpose(2, 3) - real).abs().mean()

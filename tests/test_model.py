@@ -10,7 +10,14 @@ from model import Transformer, caption_losses, paint_loss, random_mask, reduce, 
 from text import MASK, PAD
 
 CONFIG = Config(
-    layers=2, width=32, heads=2, length=6, seen_cells=64, feature_dropout=0.0, smoothing=0.0, spared_words=0
+    layers=2,
+    width=32,
+    heads=2,
+    length=6,
+    seen_cells=64,
+    feature_dropout=0.0,
+    smoothing=0.0,
+    spared_words=0,
 )
 BOTH_ATTENTIONS = pytest.mark.parametrize(
     "config", [CONFIG, replace(CONFIG, attention="full")], ids=["one-way", "full"]
@@ -51,7 +58,9 @@ def test_a_caption_is_masked_by_a_tenth_at_least():
 def test_unlikelihood_of_a_case_worked_by_hand():
     logits = torch.tensor([[0.5, 0.3, 0.2]]).log()
     used, counted = torch.tensor([[0, 0, 1, 2]]), torch.tensor([[True, True, True, False]])
-    assert unlikelihood(logits, used, counted).item() == pytest.approx(-2 * math.log(0.5) - math.log(0.7), abs=1e-4)
+    assert unlikelihood(logits, used, counted).item() == pytest.approx(
+        -2 * math.log(0.5) - math.log(0.7), abs=1e-4
+    )
 
 
 def test_unlikelihood_lowers_the_probability_of_used_words():
@@ -70,20 +79,32 @@ def test_unlikelihood_stays_finite_as_p_goes_to_one(logit):
 
 
 @pytest.mark.parametrize(("spared", "negatives"), [(0, 4), (1, 2)])
-def test_negatives_are_the_used_words_but_never_padding_the_target_or_later_words(monkeypatch, spared, negatives):
-    text = torch.tensor([[[3, 3, 7, 8, PAD, PAD], [8, 9, PAD, PAD, PAD, PAD], [10, 11, 12, PAD, PAD, PAD]]])
+def test_negatives_are_the_used_words_but_never_padding_the_target_or_later_words(
+    monkeypatch, spared, negatives
+):
+    text = torch.tensor(
+        [[[3, 3, 7, 8, PAD, PAD], [8, 9, PAD, PAD, PAD, PAD], [10, 11, 12, PAD, PAD, PAD]]]
+    )
     hidden = torch.zeros_like(text, dtype=torch.bool)
-    hidden[0, 1, 0] = True  # the target is 8, so the negatives are 3, 3, 7 and 9; 3 is the commonest word
+    hidden[0, 1, 0] = (
+        True  # the target is 8, so the negatives are 3, 3, 7 and 9; 3 is the commonest word
+    )
     monkeypatch.setattr("model.random_mask", lambda *_, **__: hidden)
-    losses = caption_losses(Spy(), torch.zeros(1, 64, 8), text, replace(CONFIG, spared_words=spared))
-    assert [loss.item() for loss in losses] == pytest.approx([math.log(20), -negatives * math.log(19 / 20)], abs=1e-4)
+    losses = caption_losses(
+        Spy(), torch.zeros(1, 64, 8), text, replace(CONFIG, spared_words=spared)
+    )
+    assert [loss.item() for loss in losses] == pytest.approx(
+        [math.log(20), -negatives * math.log(19 / 20)], abs=1e-4
+    )
 
 
 def test_a_hidden_word_of_the_same_caption_is_not_a_negative(monkeypatch):
     text = torch.tensor([[[7, 8, 9, PAD, PAD, PAD]]])
     monkeypatch.setattr("model.random_mask", lambda *_, **__: text >= 8)
     loss = caption_losses(Spy(), torch.zeros(1, 64, 8), text, CONFIG)[1]
-    assert loss.item() == pytest.approx(-math.log(19 / 20), abs=1e-4)  # for each of the two blanks, 7 alone
+    assert loss.item() == pytest.approx(
+        -math.log(19 / 20), abs=1e-4
+    )  # for each of the two blanks, 7 alone
 
 
 @BOTH_ATTENTIONS
@@ -161,16 +182,23 @@ def test_painting_trains_on_none_to_five_captions():
 @BOTH_ATTENTIONS
 def test_one_model_overfits_a_tiny_batch_in_both_directions(config, monkeypatch):
     """With everything masked, so that the answer can only come from the other side."""
-    monkeypatch.setattr("model.random_mask", lambda tokens, **_: torch.ones_like(tokens, dtype=torch.bool))
+    monkeypatch.setattr(
+        "model.random_mask", lambda tokens, **_: torch.ones_like(tokens, dtype=torch.bool)
+    )
     model, features, cells, text = make(config)
     text, cells = text[:, :1], cells[:, :2].repeat_interleave(32, 1)
     optimizer = torch.optim.Adam(model.parameters(), 5e-3)
     for _ in range(120):
         optimizer.zero_grad()
-        (caption_losses(model, features, text, config)[0] + paint_loss(model, cells, text, config)).backward()
+        (
+            caption_losses(model, features, text, config)[0]
+            + paint_loss(model, cells, text, config)
+        ).backward()
         optimizer.step()
     assert model(features, torch.full_like(text, MASK)).argmax(1).equal(text.flatten())
-    assert (model(torch.full_like(cells, MASK), text).argmax(1) == cells.flatten()).float().mean() > 0.95
+    assert (
+        model(torch.full_like(cells, MASK), text).argmax(1) == cells.flatten()
+    ).float().mean() > 0.95
 
 
 def test_reduce_keeps_the_shape_of_flat_data():

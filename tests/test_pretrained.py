@@ -30,24 +30,35 @@ def test_it_is_small_and_in_format_1():
 def test_it_paints_grass_green_the_sea_blue_snow_bright_and_night_dark(run):
     assert colour(run, "a dog runs on the grass").argmax() == 1
     assert colour(run, "a surfer rides a wave in the ocean").argmax() == 2
-    assert colour(run, "a skier in the snow").mean() > 140 > 80 > colour(run, "a crowd of people at night").mean()
+    assert (
+        colour(run, "a skier in the snow").mean()
+        > 140
+        > 80
+        > colour(run, "a crowd of people at night").mean()
+    )
 
 
 def test_a_white_dog_is_brighter_than_a_black_one(run):
-    white, black = (colour(run, f"a {shade} dog", (20, 20, 44, 44)).mean() for shade in ("white", "black"))
+    white, black = (
+        colour(run, f"a {shade} dog", (20, 20, 44, 44)).mean() for shade in ("white", "black")
+    )
     assert white > black + 40
 
 
 def test_it_captions_the_features_of_its_own_tokens_with_no_download(run):
     cells = paint_steps(run, ["a dog runs on the grass"], 0)[0][-1:]
     masks = torch.full((1, 5, run.config.length), MASK)
-    text = write_captions(run, run.codebook.centroids[cells, :2048], masks[:, :0], masks, 0)[0, :, -1]
+    text = write_captions(run, run.codebook.centroids[cells, :2048], masks[:, :0], masks, 0)[
+        0, :, -1
+    ]
     captions = [run.vocabulary.decode(ids) for ids in text.tolist()]
     assert len(set(captions)) == 5 and "dog" in captions[0] and "grass" in " ".join(captions)
 
 
 @pytest.mark.hub
 def test_it_captions_a_real_photo_when_no_run_is_named(cli, real_data):
-    result = cli("sample", "--image", real_data / "flickr8k/Flicker8k_Dataset/1022454332_6af2c1449a.jpg")
+    result = cli(
+        "sample", "--image", real_data / "flickr8k/Flicker8k_Dataset/1022454332_6af2c1449a.jpg"
+    )
     assert len(set(result.out.splitlines())) == 5 and "lake" in result.out
     assert "shipped model" in result.err and "--run" in result.err

@@ -21,7 +21,9 @@ def copy(tiny_run):
 def test_an_export_is_the_same_run_in_half_precision_without_checkpoints(tiny_run, cli):
     cli("run_folder", tiny_run, "small")
     assert sorted(file.name for file in Path("small").iterdir()) == sorted(SAMPLING_FILES)
-    assert {tensor.dtype for tensor in load_file("small/transformer.safetensors").values()} == {torch.float16}
+    assert {tensor.dtype for tensor in load_file("small/transformer.safetensors").values()} == {
+        torch.float16
+    }
     whole, small = load_run(tiny_run, "cpu"), load_run("small", "cpu")
     for part in ("transformer", "generator"):
         states = [getattr(run, part).state_dict() for run in (small, whole)]
@@ -42,11 +44,16 @@ def test_a_truncated_or_missing_file_is_named(copy, cli, name):
     [
         (lambda saved: saved | {"format": 99}, "format 99 is newer"),
         (lambda saved: {"model_type": "bert"}, "config.json: damaged, or not of this run"),
-        (lambda saved: saved | {"settings": saved["settings"] | {"width": 32}}, "transformer.safetensors: damaged"),
+        (
+            lambda saved: saved | {"settings": saved["settings"] | {"width": 32}},
+            "transformer.safetensors: damaged",
+        ),
     ],
 )
 def test_a_newer_or_foreign_run_is_refused(copy, cli, photo, change, cause):
-    (copy / "config.json").write_text(json.dumps(change(json.loads((copy / "config.json").read_text()))))
+    (copy / "config.json").write_text(
+        json.dumps(change(json.loads((copy / "config.json").read_text())))
+    )
     cli("sample", "--run", copy, "--image", photo, fails=cause)
 
 

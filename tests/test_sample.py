@@ -55,7 +55,9 @@ def test_a_trace_shows_every_step(sample, photo):
 
 def test_a_broken_photo_is_named_and_the_rest_are_captioned(sample, own_photos):
     Path("mine/3.jpg").write_bytes(b"nothing")
-    result = sample("--image", own_photos, "gone.jpg", "--json", fails="2 of 21 photos could not be read")
+    result = sample(
+        "--image", own_photos, "gone.jpg", "--json", fails="2 of 21 photos could not be read"
+    )
     assert len(result.out.splitlines()) == 19
     assert "3.jpg: not a picture" in result.err and "gone.jpg" in result.err
 
@@ -67,7 +69,9 @@ def test_a_painting_depends_on_the_seed_unless_it_takes_the_arg_max(sample):
 
     assert painted() == painted() != painted("--seed", 1)
     candidates = painted("--n", 3) and Image.open("x.png").copy()
-    assert candidates.crop((candidates.width - 32, 0, candidates.width, 32)).tobytes() == painted("--seed", 2)
+    assert candidates.crop((candidates.width - 32, 0, candidates.width, 32)).tobytes() == painted(
+        "--seed", 2
+    )
 
 
 def test_commands_chain_and_agree_with_the_python_calls(sample, cli, tiny_run):
@@ -88,7 +92,9 @@ def test_the_papers_figure_is_drawn_and_never_over_the_photo(sample, photo):
 
 
 def test_two_photos_of_one_name_cannot_overwrite_each_others_painting(sample):
-    Path("c.jsonl").write_text('{"image": "a/x.jpg", "captions": ["a"]}\n{"image": "b/x.jpg", "captions": ["the"]}\n')
+    Path("c.jsonl").write_text(
+        '{"image": "a/x.jpg", "captions": ["a"]}\n{"image": "b/x.jpg", "captions": ["the"]}\n'
+    )
     sample("--text-file", "c.jsonl", "--out", "painted", fails="would overwrite")
 
 
@@ -101,7 +107,9 @@ def test_paintings_replace_earlier_paintings_but_never_photos(sample, photo):
     assert Path("elsewhere/deep/photo.png").read_bytes() == before
     for _ in range(2):
         sample("--text-file", "elsewhere/c.jsonl", "--out", "painted")
-    shutil.copy("painted/photo.png", "elsewhere")  # a photo of the paintings' own size, beside its caption file
+    shutil.copy(
+        "painted/photo.png", "elsewhere"
+    )  # a photo of the paintings' own size, beside its caption file
     sample("--text-file", "elsewhere/c.jsonl", "--out", "elsewhere", fails="would overwrite")
 
 

@@ -22,14 +22,22 @@ def test_one_wrong_word_makes_a_caption_false():
     scene = Scene("black", {"top left": ("red", "circle"), "top right": ("blue", "square")})
     true = "a black picture with a red circle at the top left"
     assert scene.is_true(true)
-    for right, wrong in [("black", "white"), ("red", "blue"), ("circle", "square"), ("left", "right"), ("at", "at at")]:
+    for right, wrong in [
+        ("black", "white"),
+        ("red", "blue"),
+        ("circle", "square"),
+        ("left", "right"),
+        ("at", "at at"),
+    ]:
         assert not scene.is_true(true.replace(right, wrong))
 
 
 def test_the_painting_checker_passes_real_scenes_and_fails_other_ones():
     assert all(make_scene(number).objects_shown(picture(number)) == 1 for number in range(100))
     # By chance: three places in four hold an object, and one in five of those has the colour.
-    assert fmean(make_scene(number).objects_shown(picture(number + 1)) for number in range(100)) < 0.25
+    assert (
+        fmean(make_scene(number).objects_shown(picture(number + 1)) for number in range(100)) < 0.25
+    )
 
 
 def test_the_painting_checker_fails_a_flood_of_colour_and_noise():

@@ -25,11 +25,16 @@ def no_report(monkeypatch):
 
 
 def weights(run):
-    return [load_file(Path(run, f"{name}.safetensors")) for name in ("codebook", "transformer", "generator")]
+    return [
+        load_file(Path(run, f"{name}.safetensors"))
+        for name in ("codebook", "transformer", "generator")
+    ]
 
 
 def python(*args):
-    return subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, timeout=600)
+    return subprocess.run(
+        [sys.executable, *map(str, args)], capture_output=True, text=True, timeout=600
+    )
 
 
 @pytest.mark.parametrize(("task", "commands"), [("both", 2), ("i2t", 1), ("t2i", 1)])
@@ -53,10 +58,17 @@ def test_a_run_is_never_overwritten(cli, no_report, photo):
 
 @pytest.mark.parametrize(
     ("owner", "function", "call"),
-    [(features, "write_tensors", 3), (features, "nearest", 2), (train, "task_losses", 4), (train, "descend", 6)],
+    [
+        (features, "write_tensors", 3),
+        (features, "nearest", 2),
+        (train, "task_losses", 4),
+        (train, "descend", 6),
+    ],
     ids=["features", "k-means", "transformer", "gan"],
 )
-def test_resumed_run_equals_uninterrupted_run(cli, no_report, tiny_run, monkeypatch, owner, function, call):
+def test_resumed_run_equals_uninterrupted_run(
+    cli, no_report, tiny_run, monkeypatch, owner, function, call
+):
     original, calls = getattr(owner, function), []
 
     def interrupt(*args):
@@ -77,23 +89,37 @@ def test_a_kill_in_the_middle_of_a_save_loses_only_that_save(cli, no_report, tin
     Path("killed.py").write_text(
         f"import os, sys; sys.path.insert(0, {str(ROOT)!r}); import run_folder, train\n"
         "run_folder.SAVE_SECONDS = 0\n"
-        "os.fsync = lambda _: os.path.exists('runs/scenes/generator.log.jsonl') and os.kill(os.getpid(), 9)\n"
+        "log = 'runs/scenes/generator.log.jsonl'\n"
+        "os.fsync = lambda _: os.path.exists(log) and os.kill(os.getpid(), 9)\n"
         "train.main()"
     )
     assert python("killed.py", *TINY).returncode != 0
-    assert "generator: 1 of 6 steps were already done" in cli("train", "--resume", "--device", "cpu").err
+    assert (
+        "generator: 1 of 6 steps were already done"
+        in cli("train", "--resume", "--device", "cpu").err
+    )
     torch.testing.assert_close(weights("runs/scenes"), weights(tiny_run), rtol=0, atol=0)
 
 
 def test_a_nan_stops_the_run_and_keeps_the_last_good_weights(cli, monkeypatch):
     monkeypatch.setattr(run_folder, "SAVE_SECONDS", 0)
     monkeypatch.setattr(train, "paint_loss", lambda *_: torch.tensor(torch.nan, requires_grad=True))
-    cli("train", *TINY, "--paint-every", 3, fails="paint loss became NaN or infinite at transformer step 2")
+    cli(
+        "train",
+        *TINY,
+        "--paint-every",
+        3,
+        fails="paint loss became NaN or infinite at transformer step 2",
+    )
     assert len(Path("runs/scenes/transformer.log.jsonl").read_text().splitlines()) == 2
-    assert all(weight.isfinite().all() for weight in load_run("runs/scenes").transformer.parameters())
+    assert all(
+        weight.isfinite().all() for weight in load_run("runs/scenes").transformer.parameters()
+    )
 
 
-def test_fine_tuning_adds_new_words_and_starts_from_the_old_weights(cli, no_report, tiny_run, own_photos):
+def test_fine_tuning_adds_new_words_and_starts_from_the_old_weights(
+    cli, no_report, tiny_run, own_photos
+):
     rates = ["--learning-rate", 0, "--generator-rate", 0]
     cli("train", "--init", tiny_run, "--data", own_photos, "--steps", 2, "--device", "cpu", *rates)
     old, new = load_run(tiny_run, "cpu"), load_run("runs/mine", "cpu")
@@ -101,20 +127,33 @@ def test_fine_tuning_adds_new_words_and_starts_from_the_old_weights(cli, no_repo
     assert new.transformer.words[:-1].equal(old.transformer.words)
     assert new.transformer.blocks[0].up.weight.equal(old.transformer.blocks[0].up.weight)
     assert new.generator.blocks[0].to_rgb.weight.equal(old.generator.blocks[0].to_rgb.weight)
-    cli("train", "--init", tiny_run, "--data", own_photos, "--layers", 2, fails="--layers 1, which cannot change")
+    cli(
+        "train",
+        "--init",
+        tiny_run,
+        "--data",
+        own_photos,
+        "--layers",
+        2,
+        fails="--layers 1, which cannot change",
+    )
 
 
 def test_fine_tuning_a_small_run_does_not_shorten_its_schedule_again(cli, no_report, own_photos):
     cli("train", *TINY, "--data", own_photos, "--steps", 1)
     cli("train", "--init", "runs/mine", "--data", own_photos, "--steps", 1, "--device", "cpu")
-    assert [load_run(f"runs/{name}").config.transformer_steps for name in ("mine", "mine-2")] == [9000 // 30] * 2
+    assert [load_run(f"runs/{name}").config.transformer_steps for name in ("mine", "mine-2")] == [
+        9000 // 30
+    ] * 2
 
 
 def test_resume_finds_the_run_of_its_own_data_and_may_lower_the_rates(cli, no_report, own_photos):
     for folder in (own_photos, shutil.copytree(own_photos, "other")):
         cli("train", *TINY, "--data", f"{folder}/metadata.jsonl", "--steps", 1)
     cli("train", "--resume", "--data", "mine/metadata.jsonl", "--generator-rate", 1e-4)
-    assert [load_run(f"runs/{name}").config.generator_rate for name in ("metadata", "metadata-2")] == [1e-4, 1e-3]
+    assert [
+        load_run(f"runs/{name}").config.generator_rate for name in ("metadata", "metadata-2")
+    ] == [1e-4, 1e-3]
     cli("train", "--resume", "--data", "third", fails="no run of")
 
 
@@ -125,22 +164,40 @@ def test_a_run_that_failed_to_start_can_go_on_with_other_settings(cli, no_report
     assert load_run("runs/scenes").config.weights == "random"
 
 
-def test_twenty_photos_are_enough_for_more_clusters_than_they_have_cells(cli, no_report, own_photos):
+def test_twenty_photos_are_enough_for_more_clusters_than_they_have_cells(
+    cli, no_report, own_photos
+):
     cli("train", *TINY, "--data", own_photos, "--limit", 0, "--clusters", 10_000, "--steps", 3)
     assert 16 < len(load_run("runs/mine").codebook.centroids) < 20 * 64
 
 
 def test_the_paper_preset_trains_and_samples_at_a_small_size(cli, no_report, photo):
     cli("train", "--preset", "paper", *TINY, "--accumulate", 2)
-    assert json.loads(Path("runs/scenes/config.json").read_text())["settings"]["attention"] == "full"
-    assert len(cli("sample", "--run", "runs/scenes", "--image", photo, "--out", "x.png").out.splitlines()) == 5
+    assert (
+        json.loads(Path("runs/scenes/config.json").read_text())["settings"]["attention"] == "full"
+    )
+    assert (
+        len(
+            cli(
+                "sample", "--run", "runs/scenes", "--image", photo, "--out", "x.png"
+            ).out.splitlines()
+        )
+        == 5
+    )
 
 
 def test_two_processes_see_different_photos_end_with_equal_weights_and_one_writes():
     shutil.copy(ROOT / "tests" / "spy_on_rank.py", ".")
     loopback = ["--nproc-per-node", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     result = python(
-        "-m", "torch.distributed.run", *loopback, "--local-addr", "127.0.0.1", "spy_on_rank.py", ROOT, *TINY
+        "-m",
+        "torch.distributed.run",
+        *loopback,
+        "--local-addr",
+        "127.0.0.1",
+        "spy_on_rank.py",
+        ROOT,
+        *TINY,
     )
     assert result.returncode == 0, result.stderr
     first, second = (torch.load(f"rank{rank}.pt") for rank in range(2))
