@@ -16,6 +16,7 @@ from statistics import fmean
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
@@ -107,15 +108,29 @@ def _score_captions(run: Run, files: list[Path], seed: int, result: _Result) -> 
         "cider_oracle": cider.max(1),
     }
     if run.config.data:
-        scores["flawed"] = [
-            100 * fmean(_is_flawed(run, text) for text in five) for five in captions
-        ]
+        flaws = [[_is_flawed(run, text) for text in five] for five in captions]
+        scores["flawed"] = 100 * np.mean(flaws, axis=1)
+        result.overall |= _check_confidence(run, files, captions, cider)
     else:
         scenes = [make_scene(int(photo.name)) for photo in result.photos]
         pairs = list(zip(scenes, captions, strict=True))
         scores["true_captions"] = [100 * fmean(map(scene.is_true, five)) for scene, five in pairs]
         scores["objects_named"] = [scene._objects_named(five) for scene, five in pairs]
     result.per_photo |= {key: np.array(values) for key, values in scores.items()}
+
+
+def _check_confidence(
+    run: Run, files: list[Path], captions: list[list[str]], cider: np.ndarray
+) -> dict[str, float]:
+    """How well the confidence that sample.py prints tracks CIDEr-D: Pearson's r, over captions."""
+    batches = []
+    for start in range(0, len(files), BATCH):
+        features = cached(files[start : start + BATCH], "features").to(run.device)
+        batches.append(sample._confidence(run, features, captions[start : start + BATCH]))
+    confidence = torch.cat(batches).numpy()
+    if not (confidence.std() and cider.std()):  # what never varies has no correlation
+        return {}
+    return {"confidence_r": float(np.corrcoef(confidence.flatten(), cider.flatten())[0, 1])}
 
 
 def _is_flawed(run: Run, caption: str) -> bool:
@@ -165,11 +180,23 @@ def _score_paintings(run: Run, network: str, seed: int, result: _Result) -> None
         pictures = result.paintings[count] = paint_all(run, photos, count, seed)
         painted = result.features[f"fid_{count}"] = extractor.features(pictures)
         result.overall[f"fid_{count}"] = metrics.frechet_distance(real, painted)
-        if not run.config.data:
+        if run.config.data:
+            result.per_photo[f"nearer_{count}"] = _nearer(painted, real).numpy()
+        else:
             scenes = [make_scene(int(photo.name)) for photo in photos]
             pairs = zip(scenes, pictures / 255, strict=True)
             shown = [scene.objects_shown(picture) for scene, picture in pairs]
             result.per_photo[f"objects_{count}"] = 100 * np.array(shown)
+
+
+def _nearer(painted: Tensor, real: Tensor) -> Tensor:
+    """For each painting, the percentage of the other photos that are less like it than its own.
+
+    Chance is 50. A Frechet distance compares two sets, and cannot tell whose painting is whose.
+    """
+    similarity = F.normalize(painted) @ F.normalize(real).T  # (paintings, photos)
+    beaten = similarity < similarity.diag()[:, None]
+    return 100 * beaten.sum(1).double() / (len(real) - 1)
 
 
 # Comparing runs
@@ -212,7 +239,7 @@ def _records(results: list[_Result]) -> list[dict]:
         record["differences"] = {
             key: {"value": record[key] - records[0][key], "interval": intervals.get(key)}
             for key, value in first.scores.items()
-            if isinstance(value, float) and key in record
+            if isinstance(value, float) and key in record and key != "confidence_r"
         }
     if len(results) > 1 and len(first.photos) < _FEWEST_TO_COMPARE:
         note(
@@ -230,9 +257,9 @@ def _print_table(records: list[dict]) -> None:
         return
     columns = []
     for record in records:
-        columns.append([record["run"], *(_cell(record.get(key, "")) for key in keys)])
+        columns.append([record["run"], *(metrics._as_text(key, record.get(key, "")) for key in keys)])
         if "differences" in record:
-            cells = (_difference_cell(record["differences"].get(key)) for key in keys)
+            cells = (_difference_cell(key, record["differences"].get(key)) for key in keys)
             columns.append(["difference [95% interval]", *cells])
     labels = ["", *(metrics.LABELS[key] for key in keys)]
     for row, label in enumerate(labels):
@@ -242,18 +269,16 @@ def _print_table(records: list[dict]) -> None:
         print("?: the interval holds 0, so these photos cannot tell which run is ahead")
 
 
-def _cell(value: float | str) -> str:
-    return f"{value:.1f}" if isinstance(value, float) else str(value)
-
-
-def _difference_cell(difference: dict | None) -> str:
+def _difference_cell(key: str, difference: dict | None) -> str:
     if difference is None:
         return ""
+    value = metrics._as_text(key, difference["value"], sign="+")
     if difference["interval"] is None:
-        return f"{difference['value']:+.1f} [too few photos]"
+        return f"{value} [too few photos]"
     low, high = difference["interval"]
+    ends = ", ".join(metrics._as_text(key, end, sign="+") for end in (low, high))
     doubt = "?" if low <= 0 <= high else " "
-    return f"{difference['value']:+.1f} [{low:+.1f}, {high:+.1f}]{doubt}"
+    return f"{value} [{ends}]{doubt}"
 
 
 def _sheet(results: list[_Result], photos: int = _ON_SHEET) -> Image.Image:

@@ -345,6 +345,8 @@ LABELS = {
     "fid": "Frechet distance",
     "fid_1": "Frechet distance, one caption",
     "fid_5": "Frechet distance, five captions",
+    "nearer_1": "nearer its photo, one caption (percent)",
+    "nearer_5": "nearer its photo, five captions (percent)",
     "objects_1": "right objects, one caption (percent)",
     "objects_5": "right objects, five captions (percent)",
     "network": "pictures judged by",
@@ -389,9 +391,12 @@ def print_scores(scores: dict, as_json: bool) -> None:
         print(json.dumps(scores))
         return
     for key, value in scores.items():
-        if isinstance(value, float):
-            value = f"{value:.2f}" if key in _SMALL_SCORES else f"{value:.1f}"
-        print(f"{LABELS[key]:<42}{value:>12}")
+        print(f"{LABELS[key]:<42}{_as_text(key, value):>12}")
+
+
+def _as_text(key: str, value: float | str, sign: str = "") -> str:
+    decimals = 2 if key in _SMALL_SCORES else 1
+    return f"{value:{sign}.{decimals}f}" if isinstance(value, float) else str(value)
 
 
 @command()

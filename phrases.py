@@ -1,11 +1,11 @@
 """Every decoding aid. Nothing here is in the paper, and with `--plain` none of it is called.
 
-| setting           | the trouble                                | the aid                          |
-| diversity         | unlikelihood is fixed once training ends   | used words lose logit; retries   |
-| grounding         | later captions drift from the photo        | favour the photo's own words     |
-| fluency           | blanks filled at once give "a dog dog on"  | choose the best *row* of words   |
-| guidance          | paintings ignore parts of the prompt       | exaggerate what the prompt does  |
-| paint_temperature | the arg-max floods a picture with grass    | sample, as MaskGIT does          |
+setting            the trouble                                 the aid
+diversity          unlikelihood is fixed once training ends    used words lose logit; retries
+grounding          later captions drift from the photo         favour the photo's own words
+fluency            blanks filled at once give "a dog dog on"   choose the best *row* of words
+guidance           paintings ignore parts of the prompt        exaggerate what the prompt does
+paint_temperature  the arg-max floods a picture with grass     sample, as MaskGIT does
 
 Shapes are named as in model.py, and C is the number of candidates for a blank.
 """

@@ -4,6 +4,7 @@ import shlex
 import sys
 from collections import namedtuple
 from contextlib import chdir
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
@@ -25,6 +26,17 @@ Result = namedtuple("Result", "out err error")
 def call(script, *args):
     with patch.object(sys, "argv", [f"{script}.py", *map(str, args)]):
         import_module(script).main()
+
+
+def tuned(run, **settings):
+    """The same weights with other settings."""
+    return replace(run, config=replace(run.config, **settings))
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """Scoring a run takes longer than training a tiny one."""
+    monkeypatch.setattr("train.report", lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

@@ -1,99 +1,128 @@
+"""The paper's decoding. A scripted model stands in for the Transformer, so answers are known."""
+
+from dataclasses import replace
+
 import pytest
 import torch
 
-from benchmarks.common import tuned
-from decode import Dice, mask_predict, paint_cells, photo_words, write_captions
-from run_folder import load_run
-from text import MASK, PAD, SEP, UNK
+import decode
+from config import MASK, PAD, SEP, UNK, Config
+from decode import Noise, mask_predict
+
+WORDS = 12
+CONFIG = Config(length=8, caption_steps=4)
+BARRED = torch.isin(torch.arange(WORDS), torch.tensor([SEP, UNK]))
 
 
-@pytest.fixture
-def run(tiny_run):
-    """The tiny run, with the arguments of each pass through its Transformer in `run.passes`."""
-    run = load_run(tiny_run, "cpu")
-    run.passes = []
-    run.transformer.register_forward_pre_hook(lambda _, inputs: run.passes.append(inputs))
-    return run
+class Script:
+    """Says `tokens`, with the logit `sureness` at each place, and remembers what it was shown."""
+
+    def __init__(self, tokens, sureness):
+        one_hot = torch.nn.functional.one_hot(torch.tensor(tokens), WORDS)
+        self.logits = one_hot * torch.tensor(sureness, dtype=torch.float)[:, None]
+        self.shown = []
+
+    def __call__(self, image, text):
+        self.shown.append((image, text))
+        target = text[:, -1] if image.is_floating_point() else image
+        return self.logits.expand(len(target), -1, -1)[target == MASK]
 
 
-def write(run, n=5, seed=0, **settings):
-    features = torch.rand(2, 64, 128, generator=torch.Generator().manual_seed(0))
-    masks = torch.full((2, n, run.config.length), MASK)
-    return write_captions(tuned(run, **settings), features, masks[:, :0], masks, seed)
+def write(model, n=1, start=(MASK,) * 8, seed=0, **settings):
+    """Every step of one photo's captions, (n, steps, L)."""
+    starts = torch.tensor(start).expand(1, n, -1)
+    features = torch.zeros(1, 64, 1)
+    noise = Noise(seed, torch.zeros(1))
+    config = replace(CONFIG, **settings)
+    return decode._write_in_turn(model, features, starts[:, :0], starts, BARRED, config, noise)[0]
+
+
+def settled(steps):
+    return [(tokens != MASK).nonzero().flatten().tolist() for tokens in steps]
 
 
 def test_the_least_confident_tokens_are_masked_again_and_given_ones_never():
     def predict(tokens, progress):
         step = round(3 * progress)
-        return (
-            torch.full_like(tokens, step),
-            torch.tensor([[0.1, -9, 0.3, 0.2]]),
-            torch.tensor(3 - step),
-        )
+        confidence = torch.tensor([[0.1, -9, 0.3, 0.2]])
+        return torch.full_like(tokens, step), confidence, torch.tensor(3 - step)
 
     steps = mask_predict(predict, torch.tensor([[MASK, 7, MASK, MASK]]), 3)
     assert steps[0].tolist() == [[MASK, 7, 1, MASK], [MASK, 7, 1, 2], [3, 7, 1, 2]]
 
 
-@pytest.mark.parametrize("k", [1, 4, 20])
-@pytest.mark.parametrize("fluency", [0.0, 0.5])
-def test_a_caption_takes_k_passes_and_leaves_no_mask_or_special_token(run, k, fluency):
-    text = write(run, caption_steps=k, diversity=0.0, fluency=fluency, grounding=0.0)[:, :, -1]
-    assert len(run.passes) == 5 * k
-    assert (
-        not torch.isin(text, torch.tensor([MASK, SEP, UNK])).any() and (text[..., 0] != PAD).all()
-    )
+def test_each_of_k_steps_settles_a_kth_of_the_words_the_surest_first():
+    model = Script([3, 4, 5, 6, 7, 8, 9, 10], [1, 8, 2, 7, 3, 6, 4, 5])
+    steps = write(model)[0]
+    assert settled(steps) == [[1, 3], [1, 3, 5, 7], [1, 3, 4, 5, 6, 7], list(range(8))]
+    assert steps[-1].tolist() == [3, 4, 5, 6, 7, 8, 9, 10]
+    assert len(model.shown) == 4
 
 
-@pytest.mark.parametrize("k", [1, 4, 100])
-@pytest.mark.parametrize("temperature", [0.0, 1.0])
-def test_a_picture_takes_k_passes_and_leaves_no_mask(run, k, temperature):
-    text = torch.tensor([[[3, 4] + [PAD] * 10]])
-    cells = paint_cells(
-        tuned(run, paint_steps=k, paint_temperature=temperature, guidance=0.0), text, Dice(0, text)
-    )
-    assert len(run.passes) == k
-    assert (cells[:, -1] != MASK).all() and (cells[:, :-1] == MASK).any(2).all()
+def test_padding_is_settled_last_however_sure_it_is():
+    model = Script([3, 4, 5, 6, PAD, PAD, PAD, PAD], [1, 2, 3, 4, 9, 9, 9, 9])
+    assert settled(write(model)[0]) == [[3], [2, 3], [1, 2, 3], list(range(8))]
 
 
-def test_the_authors_arg_max_gives_a_prompt_one_grid(run):
-    text = torch.tensor([[[3, 4] + [PAD] * 10]])
-
-    def grids(temperature):
-        return [
-            paint_cells(tuned(run, paint_temperature=temperature), text, Dice(seed, text))
-            for seed in (0, 1)
-        ]
-
-    assert torch.equal(*grids(0.0)) and not torch.equal(*grids(1.0))
+def test_from_the_left_words_settle_in_reading_order_and_padding_ends_the_caption():
+    model = Script([3, 4, 5, PAD, 7, 8, 9, 10], [1, 2, 3, 4, 5, 6, 7, 8])
+    steps = write(model, order="left", caption_steps=8)[0]
+    assert settled(steps[:3]) == [[0], [0, 1], [0, 1, 2]]
+    assert steps[-1].tolist() == [3, 4, 5, PAD, PAD, PAD, PAD, PAD]
+    assert len(model.shown) == 4  # no pass is spent after the end
 
 
-def test_same_seed_same_captions(run):
-    first, again, other = (write(run, seed=seed, caption_temperature=1.0) for seed in (0, 0, 1))
-    assert first.equal(again) and not first.equal(other)
+@pytest.mark.parametrize("order", ["confidence", "left"])
+@pytest.mark.parametrize("k", [1, 3, 20])
+def test_a_caption_has_a_word_and_no_mask_or_special_token(order, k):
+    model = Script([PAD, SEP, UNK, 3, 3, 3, 3, 3], [9] * 8)
+    words = write(model, order=order, caption_steps=k)[0, -1]
+    assert words[0] != PAD
+    assert not torch.isin(words, torch.tensor([MASK, SEP, UNK])).any()
 
 
-def test_past_five_a_caption_sees_the_latest_four(run):
-    text = write(run, n=7, caption_steps=1, diversity=0.0, caption_temperature=1.0)[:, :, -1]
-    assert run.passes[-1][1][:, :-1].equal(text[:, 2:6])
+@pytest.mark.parametrize("order", ["confidence", "left"])
+def test_given_words_stay_and_a_blank_between_them_gets_a_word(order):
+    model = Script([3, PAD, 3, 3, 3, 3, 3, 3], [9] * 8)
+    model.logits[1, 5] = 1
+    start = [9, MASK, 10, MASK, PAD, PAD, PAD, PAD]
+    assert write(model, start=start, order=order)[0, -1].tolist() == [9, 5, 10, 3, *[PAD] * 4]
 
 
-def test_diversity_brings_more_different_words(run):
-    safe, varied = (write(run, diversity=x)[0, :, -1] for x in (0.0, 2.0))
-    assert len(varied.unique()) > len(safe.unique())
+def test_a_caption_sees_the_captions_before_it_whole_and_past_five_the_latest_four():
+    model = Script([3] * 8, [1] * 8)
+    captions = write(model, n=7, caption_steps=1, caption_temperature=1.0)[:, -1]
+    assert len(captions.unique(dim=0)) == 7
+    for index, (_, text) in enumerate(model.shown):
+        assert text[0, :-1].equal(captions[max(0, index - 4) : index])
 
 
-def test_grounding_costs_one_pass_and_speaks_for_rare_words_that_the_photo_suggests(run):
-    write(run, caption_steps=2, diversity=0.0, grounding=1.0)
-    assert len(run.passes) == 5 * 2 + 1
-    common, rare, absent = 3, 4, 5
-    run.phrases.frequency[[common, rare, absent]] = 0.1, 1e-4, 1e-4
-    run.transformer.word_bias.data[[common, rare, absent]] = torch.tensor([20.0, 20.0, -20.0])
-    bonus = photo_words(run, torch.rand(1, 64, 128), [])[0]
-    assert bonus[absent] < bonus[common] == 0 < bonus[rare]
+def test_the_seed_chooses_sampled_captions_and_the_arg_max_needs_none():
+    def captions(seed, temperature):
+        return write(Script([3] * 8, [1] * 8), seed=seed, caption_temperature=temperature).tolist()
+
+    assert captions(0, 1.0) == captions(0, 1.0) != captions(1, 1.0)
+    assert captions(0, 0.0) == captions(1, 0.0)
+
+
+def test_each_of_k_steps_settles_a_kth_of_the_cells_the_surest_first():
+    cells = [place % WORDS for place in range(64)]
+    model = Script(cells, [1 + place / 16 for place in range(64)])
+    steps = decode._fill_picture(model, torch.full((1, 64), MASK), torch.zeros(1, 1, 8), 4)[0]
+    assert settled(steps) == [list(range(first, 64)) for first in (48, 32, 16, 0)]
+    assert steps[-1].tolist() == cells
+    assert len(model.shown) == 4
+
+
+def test_repainting_changes_only_the_masked_cells():
+    start = torch.full((1, 64), 7)
+    start[0, :8] = MASK
+    steps = decode._fill_picture(Script([3] * 64, [9] * 64), start, torch.zeros(1, 1, 8), 4)[0]
+    assert (steps == MASK).sum(1).tolist() == [6, 4, 2, 0]
+    assert steps[-1].tolist() == [3] * 8 + [7] * 56
 
 
 def test_gumbel_noise_samples_from_the_softmax():
     logits = torch.tensor([0.5, 0.3, 0.2]).log()
-    draws = (logits + Dice(0, torch.zeros(1)).gumbel(20_000, 3)[0]).argmax(1)
+    draws = (logits + Noise(0, torch.zeros(1)).gumbel(20_000, 3)[0]).argmax(1)
     assert (draws.bincount() / 20_000).tolist() == pytest.approx([0.5, 0.3, 0.2], abs=0.015)

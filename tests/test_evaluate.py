@@ -1,49 +1,110 @@
 import json
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from conftest import TINY, tuned
+from PIL import Image
 
+import evaluate
 import scenes
-from benchmarks.paintings import nearer
 from config import Config
-from data import load_dataset
+from data import Photo, load_dataset
+from run_folder import load_run
+from text import Vocabulary
+
+
+def result(name, **per_photo):
+    arrays = {key: np.array(values, dtype=float) for key, values in per_photo.items()}
+    photos = [Photo("", [])] * len(arrays["div2"])
+    return evaluate._Result(name, photos, arrays)
 
 
 def test_nearer_of_a_case_worked_by_hand():
-    real = torch.eye(3)
-    painted = torch.tensor(
-        [[1.0, 0, 0], [0.9, 0.5, 0.1], [0.6, 0.5, 0.1]]
-    )  # beats two, one and none of the others
-    assert nearer(painted, real) == pytest.approx(50)
+    painted = torch.tensor([[1.0, 0, 0], [0.9, 0.5, 0.1], [0.6, 0.5, 0.1]])
+    assert evaluate._nearer(painted, torch.eye(3)).tolist() == [100, 50, 0]
 
 
-def test_the_table_equals_what_sample_and_metrics_give(cli, tiny_run):
-    scores = json.loads(cli("evaluate", "--run", tiny_run, "--json").out)
-    assert {"fid_1", "fid_5", "network", "true_captions", "objects_1", "objects_5"} < set(scores)
-    assert "FID" not in scores["network"]
+@pytest.mark.parametrize(
+    ("caption", "flawed"),
+    [
+        ("a dog in a room", False),
+        ("a dog dog in a room", True),
+        ("a room in a room", True),
+        ("a dog in", True),
+        ("a dogging room", True),
+        ("", True),
+    ],
+)
+def test_doubled_words_loops_loose_ends_and_broken_words_are_flaws(tiny_run, caption, flawed):
+    run = load_run(tiny_run, "cpu")
+    run.vocabulary = Vocabulary({word: [word] for word in ("a", "dog", "in", "room")})
+    assert evaluate._is_flawed(run, caption) == flawed
 
-    numbers = scenes.SPLITS["test"][:8]
-    rows = [
-        json.dumps({"image": f"{number}.png", "captions": scenes.captions_of(number)})
-        for number in numbers
-    ]
-    Path("references.jsonl").write_text("\n".join(rows))
-    photos = [scenes.scene_file(number) for number in numbers]
-    Path("ours.jsonl").write_text(
-        cli("sample", "--run", tiny_run, "--json", "--image", *photos).out
-    )
-    chained = json.loads(
-        cli("metrics", "--captions", "ours.jsonl", "--references", "references.jsonl", "--json").out
-    )
-    assert {"images", "div1", "div2", "cider_avg", "cider_best", "cider_oracle"} < set(chained)
-    assert {key: scores[key] for key in chained} == pytest.approx(chained)
+
+def test_the_interval_is_paired_so_a_steady_gain_shows_among_very_different_photos():
+    hardness = np.linspace(0, 1000, 400)
+    gain = 2 + np.tile([-1, 1], 200)  # its standard error is 1 / sqrt(400)
+    records = evaluate._records([result("a", div2=hardness), result("b", div2=hardness + gain)])
+    difference = records[1]["differences"]["div2"]
+    assert difference["value"] == pytest.approx(2)
+    assert difference["interval"] == pytest.approx((2 - 1.96 / 20, 2 + 1.96 / 20), abs=0.01)
+
+
+def test_the_table_marks_a_difference_that_the_photos_cannot_tell(capsys):
+    first = result("a", div1=[0] * 40, div2=[0] * 40)
+    second = result("b", div1=[-1, 1] * 20, div2=[5] * 40)
+    evaluate._print_table(evaluate._records([first, second]))
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[2].startswith("Div-1") and lines[2].endswith("]?")
+    assert lines[3].split()[2:] == ["0.0", "5.0", "+5.0", "[+5.0,", "+5.0]"]
+
+
+def test_two_runs_are_scored_on_the_same_photos_and_saved_for_metrics_py(cli, tiny_run):
+    shutil.copytree(tiny_run, "twin")
+    output = cli("evaluate", "--run", tiny_run, "twin", "--json", "--out", "shown")
+    first, twin = map(json.loads, output.out.splitlines())
+    assert {"fid_1", "fid_5", "true_captions", "objects_named", "objects_5"} < set(first)
+    assert "FID" not in first["network"]
+    assert {each["value"] for each in twin["differences"].values()} == {0}
+    assert "8 photos are too few" in output.err
+    assert Image.open("shown/sheet.png").height > 8 * 160
+
+    files = ["--captions", "shown/captions-2.jsonl", "--references", "shown/references.jsonl"]
+    again = json.loads(cli("metrics", *files, "--json").out)
+    assert {"images", "div1", "div2", "cider_avg", "cider_best", "cider_oracle"} < set(again)
+    assert {key: twin[key] for key in again} == pytest.approx(again)
+
+
+@pytest.mark.parametrize("flags", [[], ["--plain", "--temperature", 1, "--order", "left"]])
+def test_evaluate_and_sample_write_the_same_captions_under_the_same_flags(cli, tiny_run, flags):
+    cli("evaluate", "--run", tiny_run, "--task", "i2t", "--out", "shown", *flags)
+    photos = [scenes.scene_file(number) for number in scenes.SPLITS["test"][:8]]
+    sampled = cli("sample", "--run", tiny_run, "--json", "--image", *photos, *flags).out
+    scored = Path("shown/captions-1.jsonl").read_text()
+    ours, theirs = ([json.loads(x)["captions"] for x in t.splitlines()] for t in (sampled, scored))
+    assert ours == theirs
 
 
 def test_a_run_is_scored_on_other_photos(cli, tiny_run, own_photos):
-    table = cli("evaluate", "--run", tiny_run, "--data", own_photos, "--split", "train").out
-    assert table.splitlines()[0].split() == [
-        "photos",
-        str(len(load_dataset(Config(data="mine"))["train"])),
-    ]
-    assert "CIDEr-D, average (percent)" in table and "true" not in table
+    flags = ["--data", own_photos, "--split", "train", "--task", "i2t"]
+    table = cli("evaluate", "--run", tiny_run, *flags).out
+    count = len(load_dataset(Config(data="mine"))["train"])
+    assert table.splitlines()[0].split() == ["photos", str(count)]
+    assert "flawed captions" in table and "true" not in table
+
+
+@pytest.mark.parametrize(("format_1", "pictures"), [(False, 2), (True, 1)])
+def test_photos_with_one_prompt_get_different_paintings(tiny_run, format_1, pictures):
+    run = tuned(load_run(tiny_run, "cpu"), format_1=format_1)
+    photos = [Photo(name, ["a red circle"]) for name in ("a.jpg", "b.jpg")]
+    assert len(evaluate.paint_all(run, photos, 1).unique(dim=0)) == pictures
+
+
+def test_fine_tuning_ends_with_before_and_after_and_leaves_the_gan_alone(cli, tiny_run, own_photos):
+    out = cli("train", "--init", tiny_run, "--data", own_photos, "--steps", 2, *TINY[-2:]).out
+    assert out.splitlines()[1].split()[:2] == ["before", "after"]
+    generators = [Path(run, "generator.safetensors") for run in (tiny_run, "runs/mine")]
+    assert generators[0].read_bytes() == generators[1].read_bytes()

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from config import Config
-from model import Transformer, caption_losses, paint_loss, random_mask, reduce, unlikelihood
+from model import Transformer, caption_losses, paint_loss, pca, random_mask, unlikelihood
 from text import MASK, PAD
 
 CONFIG = Config(
@@ -201,7 +201,90 @@ def test_one_model_overfits_a_tiny_batch_in_both_directions(config, monkeypatch)
     ).float().mean() > 0.95
 
 
-def test_reduce_keeps_the_shape_of_flat_data():
+def test_pca_keeps_the_shape_of_flat_data():
     points = torch.randn(30, 3) @ torch.randn(3, 50)
-    ratios = torch.pdist(reduce(points, 8)) / torch.pdist(points)
+    ratios = torch.pdist(pca(points, 8)) / torch.pdist(points)
     assert ratios.tolist() == pytest.approx([ratios[0].item()] * len(ratios), rel=1e-3)
+
+
+WHOLE = replace(CONFIG, history="whole")
+
+
+def test_five_captions_at_once_equal_one_at_a_time_after_the_whole_history():
+    """So no caption sees its own hidden words, a later caption, or a masked earlier one."""
+    model, features, _, text = make(WHOLE)
+    text[0, 3:] = PAD  # a photo with three captions
+    masked = text.masked_fill(random_mask(text) & (text != PAD), MASK)
+    at_once = model.predict_words(features, masked, whole=text)
+    _, caption, _ = (masked == MASK).nonzero(as_tuple=True)
+    for i in range(5):
+        as_decoded = torch.cat([text[:, :i], masked[:, i : i + 1]], dim=1)
+        torch.testing.assert_close(at_once[caption == i], model.predict_words(features, as_decoded))
+
+
+def test_every_word_of_the_whole_history_is_a_negative_weighted_by_its_count(monkeypatch):
+    text = torch.tensor([[[7, 7, 8, PAD, PAD, PAD], [9, PAD, PAD, PAD, PAD, PAD]]])
+    monkeypatch.setattr("model.random_mask", lambda *_, **__: text != PAD)
+    shown = {}
+
+    def uniform(features, masked, whole):
+        shown.update(masked=masked, whole=whole)
+        return torch.zeros(4, 20)
+
+    loss = caption_losses(uniform, torch.zeros(1, 64, 8), text, WHOLE)[1]
+    # Of four predictions, only the last has a history: w_7 = 2 and w_8 = 1.
+    assert loss.item() == pytest.approx(-(2 + 1) * math.log(19 / 20) / 4, abs=1e-4)
+    assert shown["whole"].equal(text)
+    assert (shown["masked"] == MASK).sum() == 4
+
+
+def test_a_photo_with_one_caption_trains_only_a_first_caption():
+    """It is not repeated to make five, which would teach that a history is to be copied."""
+    text = torch.randint(3, 20, (50, 5, 6))
+    text[::2, 1:] = PAD
+    caption_losses(spy := Spy(), torch.zeros(50, 64, 8), text, CONFIG)
+    trained = (spy.text == MASK).any(2)
+    assert trained.sum(1).tolist() == [1, 5] * 25
+
+
+def test_training_masks_a_tenth_of_a_caption_at_least():
+    text = torch.randint(3, 20, (100, 5, 16))
+    caption_losses(spy := Spy(), torch.zeros(100, 64, 8), text, CONFIG)
+    assert (spy.text == MASK).sum(2).min() == 2
+
+
+def test_in_the_papers_attention_an_earlier_caption_sees_a_later_one():
+    model, features, _, text = make(replace(CONFIG, attention="full"))
+    text[:, 0, :3] = MASK
+    changed = text.clone()
+    changed[:, 4] = 4
+    assert not torch.allclose(model(features, changed), model(features, text), atol=1e-3)
+
+
+def test_positions_restart_in_each_caption_and_a_segment_tells_captions_apart():
+    model, *_ = make()
+    x = model._embed_captions(torch.full((1, 2, 6), 5))[0]  # one word, twelve times
+    torch.testing.assert_close(x[1] - x[0], (model.segment[1] - model.segment[0]).expand(7, -1))
+    torch.testing.assert_close(x[0, 2] - x[0, 1], model.position[2] - model.position[1])
+
+
+def test_a_masked_cell_and_a_feature_know_their_row_and_column():
+    model, *_ = make()
+    blank = model.embed_cells(torch.full((1, 64), MASK))[0]
+    flat = model.embed_features(torch.ones(1, 64, 8))[0, 1:]
+    for x in (blank, flat):
+        torch.testing.assert_close(x[8] - x[0], (model.row[1] - model.row[0])[0])
+        torch.testing.assert_close(x[1] - x[0], model.column[1] - model.column[0])
+
+
+def test_label_smoothing_spreads_that_share_of_the_target_over_all_tokens():
+    def sure(image, text):
+        logits = torch.zeros(int((image == MASK).sum() + (text == MASK).sum()), 20)
+        logits[:, 5] = 100
+        return logits
+
+    config = replace(CONFIG, smoothing=0.2)
+    text = torch.full((1, 1, 6), 5)
+    expected = pytest.approx(0.2 * 100 * 19 / 20)
+    assert caption_losses(sure, torch.zeros(1, 64, 8), text, config)[0].item() == expected
+    assert paint_loss(sure, torch.full((1, 64), 5), text, config).item() == expected

@@ -1,12 +1,15 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
+import torch
 from PIL import Image
 
 import scenes
-from sample import caption, load_run, paint
+from sample import InputError, _confidence, _fill_cells, _render, caption, load_run, paint
+from text import MASK, Vocabulary
 
 
 @pytest.fixture
@@ -136,3 +139,100 @@ def test_a_captioning_run_cannot_paint(cli, tiny_run):
     config = Path(shutil.copytree(tiny_run, "i2t"), "config.json")
     config.write_text(config.read_text().replace('"both"', '"i2t"'))
     cli("sample", "--run", "i2t", "--text", "a circle", "--out", "x.png", fails="cannot paint")
+
+
+def test_plain_decoding_never_enters_the_file_of_aids(sample, photo, monkeypatch):
+    monkeypatch.delattr("phrases._write_in_turn")
+    monkeypatch.delattr("phrases._paint")
+    assert len(sample("--image", photo, "--plain", "--out", "x.png").out.splitlines()) == 5
+
+
+def test_a_blank_gets_a_whole_word_so_the_users_own_word_stays(tiny_run, photo):
+    run = load_run(tiny_run, "cpu")
+    spelling = {word: [word] for word in run.vocabulary.spelling}
+    last = list(spelling)[-1]
+    del spelling[last]
+    run.vocabulary = Vocabulary(spelling | {"circles": ["circle", "##s"]})
+    run.transformer.word_bias.data[-1] = 100
+    filled = caption(run, Image.open(photo), given=["a circle [MASK]"])[0].split()
+    assert filled[:2] == ["a", "circle"]
+    assert filled[2] in spelling
+
+
+def test_given_may_be_one_string_and_n_must_be_in_range(tiny_run, photo):
+    run = load_run(tiny_run, "cpu")
+    image = Image.open(photo)
+    assert caption(run, image, given="a red circle") == caption(run, image, given=["a red circle"])
+    for n in (0, 1001):
+        with pytest.raises(InputError, match="from 1 to 1000 captions"):
+            caption(run, image, n)
+
+
+def test_a_folder_becomes_a_sheet_or_a_utf_8_file(sample):
+    Path("two").mkdir()
+    for name in ("été", "猫"):
+        scenes.draw(len(name)).save(f"two/{name}.png")
+    printed = sample("--image", "two", "--json", "--out", "captions.jsonl").out
+    saved = Path("captions.jsonl").read_bytes().decode()
+    assert "猫" in saved
+    records = list(map(json.loads, saved.splitlines()))
+    assert records == list(map(json.loads, printed.splitlines()))
+    assert all(len(r["confidence"]) == 5 and 0 <= min(r["confidence"]) <= 1 for r in records)
+    sample("--image", "two", "--out", "sheet.png")
+    assert Image.open("sheet.png").height > 2 * 160
+
+
+def test_captions_that_people_wrote_are_never_overwritten(sample, own_photos):
+    sample("--image", own_photos, "--out", "mine/metadata.jsonl", fails="not a model's")
+
+
+def test_confidence_is_high_for_words_that_the_photo_suggests(tiny_run):
+    run = load_run(tiny_run, "cpu")
+    run.transformer.word_bias.data[run.vocabulary.ids["red"]] = 50
+    captions = [["red", "red blue", "blue"]]
+    high, middle, low = _confidence(run, torch.rand(1, 64, 128), captions)[0].tolist()
+    assert (high, low) == pytest.approx((1, 0), abs=1e-3)
+    assert 0.2 < middle < 0.8
+
+
+def test_an_edit_repaints_the_cells_that_the_box_touches_and_keeps_the_rest(sample, photo):
+    with patch("sample._render", wraps=_render) as render:
+        sample("--edit", photo, "--out", "kept.png")
+        with patch("sample._fill_cells", wraps=_fill_cells) as fill:
+            box = ["--box", 0.3, 0.5, 0.6, 1]
+            sample("--edit", photo, *box, "--text", "a red circle", "--out", "edited.png")
+    own, edited = (call.args[1].view(8, 8) for call in render.call_args_list)
+    inside = torch.zeros(8, 8, dtype=torch.bool)
+    inside[4:, 2:5] = True
+    assert (fill.call_args.args[1].view(8, 8) == MASK).equal(inside)
+    assert edited[~inside].equal(own[~inside])
+    assert (edited != MASK).all()
+    assert Image.open("kept.png").size == (2 * 32 + 2, 32)
+    assert Image.open("edited.png").size == (32, 32)
+    sample("--edit", photo, "--out", photo, fails="another file than that photo")
+
+
+def test_one_seed_is_the_same_noise_for_every_prompt(tiny_run):
+    run = load_run(tiny_run, "cpu")
+    run.transformer.predict_cell.weight.data.zero_()  # so that noise alone chooses the cells
+    assert paint(run, "a red circle").tobytes() == paint(run, "a blue circle").tobytes()
+
+
+def test_size_enlarges_a_painting(sample):
+    sample("--text", "a red circle", "--out", "x.png", "--size", 256)
+    assert Image.open("x.png").size == (256, 256)
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["--edit", "photo.png", "--box", 0, 0, 1, 1], "all of --edit, --box and --text"),
+        (["--edit", "photo.png", "--text", "a", "--box", 0.5, 0, 0.5, 1], "LEFT less than RIGHT"),
+        (["--edit", "photo.png", "--text", "a", "--box", 0, 0, 64, 64], "out of range"),
+        (["--text", "a", "--size", 5000], "out of range"),
+        (["--text", "a", "--n", 1001], "out of range"),
+        (["--text", "a", "--n", 100, "--size", 4000], "megapixels"),
+    ],
+)
+def test_a_bad_box_or_a_size_past_the_limits_is_refused(sample, photo, args, cause):
+    sample(*args, "--out", "x.png", fails=cause)

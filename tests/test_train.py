@@ -18,12 +18,6 @@ import train
 from run_folder import load_run
 
 
-@pytest.fixture
-def no_report(monkeypatch):
-    """Scoring a run takes longer than training a tiny one."""
-    monkeypatch.setattr(train, "report", lambda *_: None)
-
-
 def weights(run):
     return [
         load_file(Path(run, f"{name}.safetensors"))

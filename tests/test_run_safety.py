@@ -1,0 +1,153 @@
+"""No run is lost, overwritten, or silently continued on other data."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torchvision
+from conftest import TINY
+from safetensors.torch import load_file
+
+import scenes
+import train
+from console import InputError
+from files import _runs
+from run_folder import load_run
+
+pytestmark = pytest.mark.usefixtures("no_report")
+QUICK = [*TINY, "--task", "i2t", "--steps", 1]
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in Path(folder).glob("[!.]*")}
+
+
+@pytest.mark.parametrize("lost", ["*", "transformer", "generator"])
+def test_resuming_a_trained_run_without_its_checkpoints_changes_nothing(cli, tiny_run, lost):
+    shutil.copytree(tiny_run, "run", ignore=shutil.ignore_patterns(f"{lost}.checkpoint.*"))
+    before = contents("run")
+    cli("train", "--resume", "--out", "run", fails="use --init run")
+    assert contents("run") == before
+
+
+def reword(folder):
+    file = folder / "metadata.jsonl"
+    file.write_text(file.read_text().replace("moon", "sun", 1))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (reword, "captions changed: 1, such as"),
+        (lambda folder: scenes.draw(99).save(folder / "3.jpg"), "changed: 1, such as 3.jpg"),
+        (lambda folder: (folder / "3.jpg").unlink(), "gone: 1, such as 3.jpg"),
+    ],
+    ids=["caption", "photo", "deleted"],
+)
+def test_resuming_on_a_changed_dataset_is_refused_and_names_the_change(
+    cli, own_photos, change, named
+):
+    cli("train", *QUICK, "--data", own_photos, "--limit", 0)
+    change(own_photos)
+    cli("train", "--resume", "--steps", 2, fails=named)
+
+
+def test_a_dataset_that_was_only_moved_resumes(cli, own_photos):
+    cli("train", *QUICK, "--data", own_photos)
+    own_photos.rename("moved")
+    result = cli("train", "--resume", "--out", "runs/mine", "--data", "moved", "--steps", 2)
+    assert "1 of 2 steps were already done" in result.err
+
+
+def test_two_trainings_cannot_share_a_folder(cli, tiny_run):
+    shutil.copytree(tiny_run, "run")
+    before = contents("run")
+    with _runs.locked(Path("run")):
+        cli("train", "--resume", "--out", "run", "--steps", 9, fails="another training")
+    assert contents("run") == before
+
+
+def test_a_run_that_stopped_before_its_first_checkpoint_does_not_caption(cli, photo, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(train, "task_losses", interrupt)
+        cli("train", *QUICK)
+    cli("sample", "--run", "runs/scenes", "--image", photo, fails="untrained")
+    cli("run_folder", "runs/scenes", "exported", fails="untrained")
+    cli("train", "--resume", "--device", "cpu")
+    assert cli("sample", "--run", "runs/scenes", "--image", photo).out
+
+
+def test_a_torn_file_in_the_cache_is_computed_again(cli):
+    cli("train", *QUICK)
+    file = next(Path("cache").rglob("*.safetensors"))
+    whole = load_file(file)
+    whole = {name: tensor.clone() for name, tensor in whole.items()}
+    os.truncate(file, file.stat().st_size // 2)
+    cli("train", *QUICK)
+    torch.testing.assert_close(load_file(file), whole, atol=1e-2, rtol=1e-2)
+
+
+def test_features_that_are_not_finite_are_refused_and_never_cached(cli):
+    state = torchvision.models.resnet18().state_dict()
+    state["conv1.weight"][0] = torch.nan
+    torch.save(state, "bad.pth")
+    cli("train", *QUICK[1:], "--weights", "bad.pth", fails="bad.pth: gives NaN")
+    assert not list(Path("cache").rglob("*.safetensors"))
+
+
+def test_a_detector_with_a_dead_channel_is_not_run_at_epsilon_zero():
+    state = torchvision.models.resnet18().state_dict()
+    state = {f"backbone.body.{key}": x for key, x in state.items() if "num_batches" not in key}
+    state["backbone.body.bn1.running_var"][0] = 0
+    torch.save(state, "detector.pth")
+    backbone = train.Backbone("resnet18", "detector.pth")
+    assert backbone(torch.rand(1, 3, 64, 64))[-1].isfinite().all()
+
+
+def test_an_export_holds_no_path_and_works_after_its_sources_are_gone(cli, own_photos, photo):
+    torch.save(torchvision.models.resnet18().state_dict(), "own.pth")
+    cli("train", *QUICK[1:], "--bert", "random", "--weights", "own.pth", "--out", "first")
+    cli("train", "--init", "first", "--data", own_photos, "--steps", 1, "--out", "second")
+    cli("run_folder", "second", "exported")
+    saved = json.loads(Path("exported/config.json").read_text())["settings"]
+    assert (saved["init"], saved["data"], saved["weights"]) == ("first", "mine", "backbone.pth")
+    Path("own.pth").unlink()
+    Path("exported").rename("elsewhere")
+    assert cli("sample", "--run", "elsewhere", "--image", photo).out
+
+
+def test_a_loaded_run_does_not_keep_its_files_mapped(tiny_run):
+    """Windows cannot replace a mapped file. A mapped tensor would change along with its file."""
+    shutil.copytree(tiny_run, "run")
+    run = load_run("run", "cpu")
+    before = run.codebook.centroids.clone()
+    with open("run/codebook.safetensors", "r+b") as file:
+        file.write(bytes(os.path.getsize(file.name)))
+    assert run.codebook.centroids.equal(before)
+
+
+def test_training_first_says_what_it_understood(cli, own_photos):
+    err = cli("train", *QUICK, "--data", own_photos, "--limit", 0).err
+    told, _ = err.split("features", 1)
+    assert "file_name" in told and "text" in told
+    assert told.count(".jpg: ") == 3
+    counts = [line.split() for line in told.splitlines() if line.endswith(" captions")]
+    assert [words[0] for words in counts] == ["train:", "val:", "test:"]
+    assert sum(int(words[1]) for words in counts) == 20
+    assert sum(int(words[3]) for words in counts) == 77  # 1 to 7 in turn: 28 + 28 + 21
+
+
+def test_processes_do_not_share_one_named_gpu_or_ask_for_a_missing_nccl(monkeypatch):
+    monkeypatch.setattr(train, "WORLD_SIZE", 2)
+    with pytest.raises(InputError, match="every process on one GPU"):
+        train._own_device("cuda:0")
+    for has_nccl, backend in [(True, "nccl"), (False, "gloo")]:
+        monkeypatch.setattr("torch.distributed.is_nccl_available", lambda has=has_nccl: has)
+        assert train._backend(torch.device("cuda")) == backend
+        assert train._backend(torch.device("cpu")) == "gloo"
