@@ -257,7 +257,9 @@ def _print_table(records: list[dict]) -> None:
         return
     columns = []
     for record in records:
-        columns.append([record["run"], *(metrics._as_text(key, record.get(key, "")) for key in keys)])
+        columns.append(
+            [record["run"], *(metrics._as_text(key, record.get(key, "")) for key in keys)]
+        )
         if "differences" in record:
             cells = (_difference_cell(key, record["differences"].get(key)) for key in keys)
             columns.append(["difference [95% interval]", *cells])

@@ -1,4 +1,4 @@
-"""What the benchmarks share: training a run once, timing, and printing a table."""
+"""What the benchmarks share: training a run once, scoring it, timing, and printing a table."""
 
 import os
 import resource
@@ -6,27 +6,100 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median
+from typing import Any
 
-from run_folder import Run, load_run
+import evaluate
+import metrics
+from config import _PLAIN, Config, add_settings, chosen_settings
+from console import InputError, Parser
+from data import Photo
+from run_folder import Run, load_run, read_config
 
 ROOT = Path(__file__).parent.parent
+_HOTTEST = 2.0  # no useful caption is sampled above this temperature
+_HALVINGS = 6  # of the range of temperatures, which finds one to within 0.03
 
 
 def trained(folder: Path, *flags: object) -> Run:
-    """Train a run with these flags of train.py. A second call goes on from where the first stopped."""
-    flags += ("--resume",) if (folder / "config.json").exists() else ()
+    """Train a run with these flags of train.py. A second call goes on where the first stopped."""
+    arguments = [str(flag) for flag in flags]
+    if (folder / "config.json").exists():
+        _require_same_settings(folder, arguments)
+        arguments.append("--resume")
     if not (folder / "figure.png").exists():  # the last thing that training writes
-        command = [sys.executable, str(ROOT / "train.py"), "--out", str(folder), *map(str, flags)]
+        command = [sys.executable, str(ROOT / "train.py"), "--out", str(folder), *arguments]
         subprocess.run(command, check=True, stdout=sys.stderr)
     return load_run(folder, "cpu")
 
 
-def tuned(run: Run, **settings: float) -> Run:
+def _require_same_settings(folder: Path, arguments: list[str]) -> None:
+    parser = Parser("")
+    add_settings(parser)
+    preset, given = chosen_settings(parser.parse_args(arguments))
+    wanted = asdict(preset) | given
+    if "data" in given:  # a small dataset shortens the preset's schedules
+        for name in {"transformer_steps", "gan_steps"} - set(given):
+            del wanted[name]
+    saved = asdict(read_config(folder))
+    for name, value in wanted.items():
+        if saved[name] != value:
+            raise InputError(
+                f"{folder}: its {name} is {saved[name]!r}, and this benchmark's is {value!r}; "
+                "move it away, or name another --out"
+            )
+
+
+def tuned(run: Run, **settings: Any) -> Run:
     """The same weights with other decoding settings."""
-    return replace(run, config=replace(run.config, **settings))  # type: ignore[arg-type]
+    return replace(run, config=replace(run.config, **settings))
+
+
+def _plain_captioner(run: Run) -> Run:
+    return tuned(run, task="i2t", **_PLAIN)
+
+
+def _as_diverse(baseline: Run, method: Run, photos: list[Photo]) -> Run:
+    """The baseline, sampled at the temperature that gives it the method's Div-2 on `photos`."""
+
+    def div2(run: Run) -> float:
+        return float(evaluate.evaluate(run, photos)["div2"])
+
+    goal = div2(method)
+    low = 0.0
+    high = _HOTTEST
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        if div2(tuned(baseline, caption_temperature=middle)) < goal:
+            low = middle
+        else:
+            high = middle
+    return tuned(baseline, caption_temperature=round((low + high) / 2, 2))
+
+
+def _score_table(runs: dict[str, Run], photos: list[Photo], keys: tuple[str, ...]) -> list[dict]:
+    """A row for each run, as evaluate.py scores it. ± is on its difference from the first row."""
+    header(f"{len(photos)} photos", *(metrics.LABELS[key] for key in keys))
+    results: list[evaluate._Result] = []
+    for name, run in runs.items():
+        results.append(evaluate._measure(run, photos))
+        intervals = evaluate._intervals(results[0], results[-1]) if results[1:] else {}
+        cells = []
+        for key in keys:
+            cell = metrics._as_text(key, results[-1].scores.get(key, ""))
+            if key in intervals:
+                low, high = intervals[key]
+                cell += f" ± {metrics._as_text(key, (high - low) / 2)}"
+            cells.append(cell)
+        row(name, *cells)
+    return [result.scores for result in results]
+
+
+def _captioning_steps(config: Config) -> int:
+    """Those of a run of both directions: the equal budget for a run that only captions."""
+    return config.transformer_steps - config.transformer_steps // config.paint_every
 
 
 def seconds(work: Callable[[], object], repeats: int = 1) -> float:
@@ -45,12 +118,8 @@ def peak_gigabytes(who: int = resource.RUSAGE_SELF) -> float:
 
 def row(*cells: object) -> None:
     """A row of a Markdown table."""
-    print(
-        "|",
-        " | ".join(f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells),
-        "|",
-        flush=True,
-    )
+    texts = [f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells]
+    print("|", " | ".join(texts), "|", flush=True)
 
 
 def header(*names: str) -> None:

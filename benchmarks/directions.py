@@ -1,49 +1,56 @@
-"""On the scenes: does training both directions help either, and do five captions paint better than one?
+"""Both of the paper's claims, on the scenes, where code can check what is true.
 
 python -m benchmarks.directions
 """
 
-import json
 from pathlib import Path
 
-from benchmarks.common import header, row, trained
-from config import PRESETS
-from console import Parser
+from benchmarks.common import (
+    _as_diverse,
+    _captioning_steps,
+    _plain_captioner,
+    _score_table,
+    trained,
+    tuned,
+)
+from config import _PLAIN, PRESETS
+from console import Parser, command
 from data import load_dataset
-from evaluate import evaluate
+
+_CAPTION_KEYS = ("objects_named", "true_captions", "div2", "cider_avg")
+_PAINTING_KEYS = ("objects_1", "objects_5", "fid_1", "fid_5")
 
 
+@command()
 def main() -> None:
     parser = Parser(__doc__)
-    parser.add_argument(
-        "--out", type=Path, default=Path("runs"), help="where the runs go (default: runs)"
-    )
-    out, preset = parser.parse_args().out, PRESETS["scenes"]
-    painting = (
-        preset.transformer_steps // preset.paint_every
-    )  # alone, a direction gets the steps that it has in both
-    runs: dict[str, list[object]] = {
-        "scenes": ["--task", "both"],
-        "captions-only": [
-            "--task",
-            "i2t",
-            "--transformer-steps",
-            preset.transformer_steps - painting,
-        ],
-        "paintings-only": ["--task", "t2i", "--transformer-steps", painting],
-        "one-caption": ["--task", "t2i", "--transformer-steps", painting, "--prompt-captions", 1],
+    parser.add_argument("--out", type=Path, default=Path("runs"), help="(default: runs)")
+    out = parser.parse_args().out
+    preset = PRESETS["scenes"]
+    dataset = load_dataset(preset)
+    both = trained(out / "scenes", "--task", "both")
+
+    # Trained alone, a direction gets the steps that it has in the run of both.
+    captioning = _captioning_steps(preset)
+    flags = ["--task", "i2t", "--transformer-steps", captioning]
+    baseline = _plain_captioner(trained(out / "baseline", *flags, "--unlikelihood", 0))
+    method = _plain_captioner(both)
+    sampled = _as_diverse(baseline, method, dataset["val"])
+    captioners = {
+        "baseline": baseline,
+        f"baseline at temperature {sampled.config.caption_temperature}": sampled,
+        "unlikelihood": method,
+        "unlikelihood, with the run's aids": tuned(both, task="i2t"),
     }
-    keys = ("true_captions", "div2", "cider_avg", "objects_1", "objects_5", "fid_1", "fid_5")
-    header("run", "val_caption", "val_paint", *keys)
-    for name, flags in runs.items():
-        run = trained(out / name, *flags)
-        log = json.loads((run.folder / "transformer.log.jsonl").read_bytes().splitlines()[-1])
-        scores = evaluate(run, load_dataset(run.config)["test"])
-        row(
-            name,
-            *(str(log.get(key, "")) for key in ("val_caption", "val_paint")),
-            *(scores.get(k, "") for k in keys),
-        )
+    _score_table(captioners, dataset["test"], _CAPTION_KEYS)
+
+    flags = ["--task", "t2i", "--transformer-steps", preset.transformer_steps - captioning]
+    painters = {
+        "both directions": tuned(both, task="t2i"),
+        "both directions, `--plain`": tuned(both, task="t2i", **_PLAIN),
+        "trained on one caption": trained(out / "one-caption", *flags, "--prompt-captions", 1),
+    }
+    _score_table(painters, dataset["test"], _PAINTING_KEYS)
 
 
 if __name__ == "__main__":

@@ -8,20 +8,22 @@ from pathlib import Path
 
 import torch
 from PIL import Image, ImageDraw
+from torch import Tensor
 
+import evaluate
 import figures
+import sample
 import scenes
-from benchmarks.common import ROOT, trained
-from config import CAPTIONS, GRID
-from console import Parser
-from data import load_dataset
-from decode import Dice, render, write_captions
+from benchmarks.common import ROOT, _captioning_steps, trained, tuned
+from config import _PLAIN, CAPTIONS, GRID, MASK
+from console import Parser, command
+from data import Photo, load_dataset
+from decode import Noise
 from features import cached, extract
+from figures import _titled as titled
 from files import open_photo, to_image, write_image
 from gan import mosaic
 from run_folder import Run, load_run
-from sample import caption, encode, paint, paint_steps
-from text import MASK
 
 SIZE = (192, 192)
 PROMPTS = (
@@ -33,100 +35,117 @@ PROMPTS = (
     "a black dog",
     "a white dog",
 )
+_SEEDS = 8  # paintings of each prompt
+_TILE = (96, 96)
+_CROP = 48  # pixels of a cell, in the figure of clusters
+_CROPS = 14  # in a row of it
+_INSIDE_SHAPES = [9, 14, 49, 54]  # a cell near the middle of each quarter
+_GOLDEN = 0.618  # a turn of the colour wheel that keeps neighbouring ids apart
+_BAR = 240  # pixels of a probability of 1
 
 
-def titled(title: str, image: Image.Image) -> Image.Image:
-    heading = Image.new("RGB", (image.width, 20), "white")
-    ImageDraw.Draw(heading).text((0, 0), title, "black", figures.FONT)
-    return figures.column([heading, image], 2)
-
-
-def tokens(run: Run, scene: Image.Image, cells: torch.Tensor) -> Image.Image:
+def tokens(run: Run, scene: Image.Image, cells: Tensor) -> Image.Image:
     """A scene, its grid coloured by token, and two ways back to pixels."""
-    grid, side = Image.new("RGB", SIZE), SIZE[0] // GRID
+    grid = Image.new("RGB", SIZE)
+    side = SIZE[0] // GRID
     pen = ImageDraw.Draw(grid)
     for place, token in enumerate(cells[0].tolist()):
-        x, y = side * (place % GRID), side * (place // GRID)
-        colour = tuple(int(255 * part) for part in colorsys.hsv_to_rgb(token * 0.618 % 1, 0.45, 1))
-        pen.rectangle((x, y, x + side, y + side), colour, "white")
+        y, x = (side * number for number in divmod(place, GRID))
+        pastel = colorsys.hsv_to_rgb(token * _GOLDEN % 1, 0.45, 1)
+        pen.rectangle((x, y, x + side, y + side), tuple(int(255 * c) for c in pastel), "white")
         pen.text((x + side / 2, y + side / 2), str(token), "black", figures.SMALL, "mm")
     panels = {
         "scene": scene,
         "visual tokens": grid,
-        "mean patches": to_image(mosaic(run.codebook.patches, cells, 64)[0]),
-        "generator": to_image(render(run, cells, Dice(0, cells))[0]),
+        "mean patches": to_image(mosaic(run.codebook.patches, cells, run.config.picture_size)[0]),
+        "generator": to_image(sample._render(run, cells, Noise(0, cells))[0]),
     }
     return figures.row([titled(name, image.resize(SIZE)) for name, image in panels.items()])
 
 
-def clusters(chosen: torch.Tensor, paths: list[Path], cells: torch.Tensor) -> Image.Image:
+def clusters(chosen: Tensor, paths: list[Path], cells: Tensor) -> Image.Image:
     """For each chosen token, cells of other scenes that have it."""
     rows = []
     for token in chosen.tolist():
         crops = []
-        for photo, place in (cells == token).nonzero()[:14].tolist():
-            x, y = 48 * (place % GRID), 48 * (place // GRID)
-            crops.append(
-                open_photo(paths[photo]).resize((48 * GRID, 48 * GRID)).crop((x, y, x + 48, y + 48))
-            )
+        for photo, place in (cells == token).nonzero()[:_CROPS].tolist():
+            y, x = (_CROP * number for number in divmod(place, GRID))
+            enlarged = open_photo(paths[photo]).resize((_CROP * GRID, _CROP * GRID))
+            crops.append(enlarged.crop((x, y, x + _CROP, y + _CROP)))
         rows.append(titled(f"token {token}", figures.row(crops, 4)))
     return figures.column(rows)
 
 
 @torch.inference_mode()
-def probabilities(run: Run, features: torch.Tensor, history: str, words: list[str]) -> Image.Image:
+def probabilities(run: Run, features: Tensor, history: str, words: list[str]) -> Image.Image:
     """What the model would put in the first blank of a second caption."""
-    text = encode(run, [history, "a [MASK] [MASK] in the [MASK] [MASK]"], blanks=True)[None]
-    chances = run.transformer(features, text)[0].softmax(0)
-    chart = Image.new("RGB", (340, 26 * len(words)), "white")
+    text = sample.encode(run, [history, "a [MASK] [MASK] in the [MASK] [MASK]"], blanks=True)
+    chances = run.transformer.predict_words(features, text[None])[0].softmax(0)
+    chart = Image.new("RGB", (_BAR + 100, 26 * len(words)), "white")
     pen = ImageDraw.Draw(chart)
     for index, word in enumerate(words):
-        p, y = float(chances[run.vocabulary.ids[word]]), 26 * index
+        p = float(chances[run.vocabulary.ids[word]])
+        y = 26 * index
         pen.text((0, y), word, "black", figures.FONT)
-        pen.rectangle((60, y, 60 + 240 * p, y + 18), scenes.COLOURS[word])
-        pen.text((66 + 240 * p, y), f"{p:.2f}", "black", figures.FONT)
+        pen.rectangle((60, y, 60 + _BAR * p, y + 18), scenes.COLOURS[word])
+        pen.text((66 + _BAR * p, y), f"{p:.2f}", "black", figures.FONT)
     return titled(f"--unlikelihood {run.config.unlikelihood:g}", chart)
 
 
+def _caption_steps(run: Run, features: Tensor) -> Image.Image:
+    masks = torch.full((1, CAPTIONS, run.config.length), MASK)
+    steps = sample._write(run, features, masks[:, :0], masks, seed=0)[0, 0].tolist()
+    states = [run.vocabulary.decode(ids).replace("[MASK]", "_") for ids in steps]
+    return figures.text_box([f"step {k}:  {text}" for k, text in enumerate(states, 1)], 560)
+
+
+def _experiment(baseline: Run, run: Run, photos: list[Photo]) -> Image.Image:
+    """The top of the sheet that the README's evaluate.py draws."""
+    results = [evaluate._measure(each, photos) for each in (baseline, run)]
+    return evaluate._sheet(results)
+
+
+def _paintings(run: Run) -> Image.Image:
+    rows = []
+    for text in PROMPTS:
+        tiles = [sample.paint(run, text, seed=seed).resize(_TILE) for seed in range(_SEEDS)]
+        rows.append(titled(text, figures.row(tiles, 4)))
+    return figures.column(rows)
+
+
+@command()
 def main() -> None:
     parser = Parser(__doc__)
-    parser.add_argument(
-        "--out", type=Path, default=ROOT / "docs" / "figures", help="(default: docs/figures)"
-    )
+    folder = ROOT / "docs" / "figures"
+    parser.add_argument("--out", type=Path, default=folder, help="(default: docs/figures)")
     out = parser.parse_args().out
-    run, shipped = trained(Path("runs/scenes"), "--task", "both"), load_run(device="cpu")
-    short = ["--init", run.folder, "--task", "i2t", "--transformer-steps", 400, "--diversity", 0]
-    pair = [trained(Path(f"runs/unlikelihood-{x}"), *short, "--unlikelihood", x) for x in (0, 5)]
-    photos, files = extract(load_dataset(run.config)["val"], run.config, run.device)
-    scene, features = open_photo(photos[0].path), cached(files[:1], "features")
-    cells, captions = run.codebook.tokens(files, run.device), caption(run, scene)
+    run = trained(Path("runs/scenes"), "--task", "both")
+    flags = ["--task", "i2t", "--transformer-steps", _captioning_steps(run.config)]
+    baseline = trained(Path("runs/baseline"), *flags, "--unlikelihood", 0)
+    plain = [tuned(each, **_PLAIN) for each in (baseline, run)]
 
-    masks = torch.full((1, CAPTIONS, run.config.length), MASK)
-    steps = write_captions(run, features, masks[:, :0], masks, 0)[0, 0].tolist()
-    lines = [
-        f"step {k}:  {run.vocabulary.decode(ids).replace('[MASK]', '_')}"
-        for k, ids in enumerate(steps, 1)
-    ]
-    truth = scenes.make_scene(int(photos[0].name))
-    history = truth.describe(next(iter(truth.objects)), scenes.PHRASES[0])
-    charts = [probabilities(each, features, history, list(scenes.COLOURS)) for each in pair]
-    samples = [
-        [paint(shipped, text, seed=seed).resize((96, 96)) for seed in range(8)] for text in PROMPTS
-    ]
+    dataset = load_dataset(run.config)
+    photos, files = extract(dataset["val"], run.config, run.device)
+    scene = open_photo(photos[0].path)
+    features = cached(files[:1], "features")
+    cells = run.codebook.tokens(files, run.device)
+    captions = sample.caption(run, scene)
+    history = sample.caption(plain[0], scene, n=1)[0]
+    charts = [probabilities(each, features, history, list(scenes.COLOURS)) for each in plain]
+    others = [photo.path for photo in photos[1:]]
     drawn = {
-        "overview": figures.paper_figure(scene, captions, paint(run, captions)),
+        "overview": figures.paper_figure(scene, captions, sample.paint(run, captions)),
+        "experiment": _experiment(plain[0], plain[1], dataset["test"][:2]),
         "tokens": tokens(run, scene, cells[:1]),
-        "clusters": clusters(
-            cells[0, [9, 14, 49, 54]].unique(), [photo.path for photo in photos[1:]], cells[1:]
+        "clusters": clusters(cells[0, _INSIDE_SHAPES].unique(), others, cells[1:]),
+        "caption-steps": _caption_steps(plain[1], features),
+        "picture-steps": figures.filling_in(
+            run.codebook.patches, *sample.paint_steps(run, captions, seed=0)
         ),
-        "caption-steps": figures.text_box(lines, 560),
-        "picture-steps": figures.filling_in(run.codebook.patches, *paint_steps(run, captions, 0)),
         "unlikelihood": titled(
             f'After "{history}", the second word of "a _ _ in the _ _"', figures.row(charts)
         ),
-        "paintings": figures.column(
-            [titled(t, figures.row(r, 4)) for t, r in zip(PROMPTS, samples, strict=True)]
-        ),
+        "paintings": _paintings(load_run(device="cpu")),
     }
     for name, image in drawn.items():
         write_image(out / f"{name}.png", image)

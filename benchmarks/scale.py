@@ -1,4 +1,4 @@
-"""How time and memory grow from Flickr8k's size to ten times that, on made-up features and captions.
+"""How time and memory grow from Flickr8k's size to ten times that, on made-up data.
 
 python -m benchmarks.scale        needs 17 GB of free disk in the working directory
 """
@@ -80,12 +80,10 @@ def main() -> None:
         annotations = [
             {"image_id": id, "caption": text} for id in range(123_000) for text in sentences(5)
         ]
-        (file := Path(scratch, "captions.json")).write_text(
-            json.dumps({"images": images, "annotations": annotations})
-        )
-        print(
-            f"\nAn annotation file of 123,000 photos loads in {seconds(lambda: read_captions(file)):.1f} s."
-        )
+        file = Path(scratch, "captions.json")
+        file.write_text(json.dumps({"images": images, "annotations": annotations}))
+        taken = seconds(lambda: read_captions(file))
+        print(f"\nAn annotation file of 123,000 photos loads in {taken:.1f} s.")
 
 
 if __name__ == "__main__":

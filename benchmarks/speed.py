@@ -7,7 +7,6 @@ import os
 import resource
 import subprocess
 import sys
-from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -20,18 +19,16 @@ from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 from sklearn.cluster import KMeans
 from torch.utils.flop_counter import FlopCounterMode
 
+import sample
 import train
 from benchmarks.common import ROOT, header, peak_gigabytes, row, seconds
-from config import CAPTIONS
+from config import _PLAIN, CAPTIONS, MASK, PAD
 from console import Parser
 from data import Photo, load_dataset, read_captions
-from decode import write_captions
 from features import cached, extract, kmeans, nearest
 from files import open_photo, to_pixels
 from metrics import score_captions
 from run_folder import Run, load_run
-from sample import paint
-from text import MASK, PAD
 
 
 def compare(
@@ -51,7 +48,8 @@ def compare(
 def autoregressive(run: Run, features: torch.Tensor, lengths: list[int]) -> None:
     """One word a pass, through the same blocks, with a key-value cache."""
     model = run.transformer
-    x, cache = model.embed_features(features), [None] * len(model.blocks)
+    x = model.embed_features(features)
+    cache = [None] * len(model.blocks)
     for place in (place for length in lengths for place in range(length)):
         x = model.norm_in(x)
         for layer, block in enumerate(model.blocks):
@@ -61,77 +59,53 @@ def autoregressive(run: Run, features: torch.Tensor, lengths: list[int]) -> None
 
 
 def decoding(run: Run, photo: Photo) -> None:
-    pixels = to_pixels(open_photo(photo.path), run.config.photo_size)[None]
-    features, masks = (
-        run.backbone.grid(pixels).float(),
-        torch.full((1, CAPTIONS, run.config.length), MASK),
-    )
+    pixels = to_pixels(open_photo(photo.path), run.config._side)[None]
+    features = run.backbone.grid(pixels).float()
+    masks = torch.full((1, CAPTIONS, run.config.length), MASK)
 
-    def writing(run: Run) -> Callable[[], torch.Tensor]:
-        return lambda: write_captions(run, features, masks[:, :0], masks, 0)
+    def write(run: Run) -> torch.Tensor:
+        return sample._write(run, features, masks[:, :0], masks, seed=0)
 
     authors = deepcopy(run)
     authors.config = replace(
-        run.config, attention="full", caption_steps=20, fluency=0, diversity=0, grounding=0
+        run.config, attention="full", order="confidence", caption_steps=20, **_PLAIN
     )
     authors.transformer.config = authors.config
-    ours, lengths = seconds(writing(run), 21), (writing(run)()[0, :, -1] != PAD).sum(1).tolist()
-    compare(
-        "five captions",
-        ours,
-        "the authors' 100 passes, nothing cached",
-        seconds(writing(authors), 7),
-    )
-    rival = seconds(lambda: autoregressive(run, features, lengths), 21)
-    compare("five captions", ours, f"an autoregressive decoder, {sum(lengths)} words", rival)
-    painting = seconds(lambda: paint(run, photo.captions[:CAPTIONS]), 21)
-    compare(
-        "one painting",
-        painting,
-        "one backbone pass",
-        seconds(lambda: run.backbone.grid(pixels), 21),
-    )
+    ours = seconds(lambda: write(run), 21)
+    theirs = seconds(lambda: write(authors), 7)
+    compare("five captions", ours, "the authors' 100 passes, nothing cached", theirs)
+
+    lengths = (write(run)[0, :, -1] != PAD).sum(1).tolist()
+    theirs = seconds(lambda: autoregressive(run, features, lengths), 21)
+    compare("five captions", ours, f"an autoregressive decoder, {sum(lengths)} words", theirs)
+
+    ours = seconds(lambda: sample.paint(run, photo.captions[:CAPTIONS]), 21)
+    theirs = seconds(lambda: run.backbone.grid(pixels), 21)
+    compare("one painting", ours, "one backbone pass", theirs)
 
 
 def folder(photos: list[Photo]) -> None:
     @torch.inference_mode()
     def plain_loop() -> None:
         body = torch.nn.Sequential(*list(torchvision.models.resnet50().children())[:-2]).eval()
-        prepare = torchvision.models.ResNet50_Weights.DEFAULT.transforms(
-            crop_size=256, resize_size=256
-        )
+        transforms = torchvision.models.ResNet50_Weights.DEFAULT.transforms
+        prepare = transforms(crop_size=256, resize_size=256)
         for start in range(0, len(photos), 8):
-            body(
-                torch.stack(
-                    [prepare(Image.open(p.path).convert("RGB")) for p in photos[start : start + 8]]
-                )
-            )
+            images = [Image.open(photo.path).convert("RGB") for photo in photos[start : start + 8]]
+            body(torch.stack([prepare(image) for image in images]))
 
-    command = [
-        sys.executable,
-        str(ROOT / "sample.py"),
-        "--device",
-        "cpu",
-        "--image",
-        *(str(p.path) for p in photos),
-    ]
+    command = [sys.executable, str(ROOT / "sample.py"), "--device", "cpu", "--image"]
+    command += [str(photo.path) for photo in photos]
     ours = seconds(lambda: subprocess.run(command, check=True, capture_output=True))
     work = f"`sample.py` on {len(photos)} photos, with start-up"
-    compare(
-        work,
-        ours,
-        "a torchvision loop over the backbone",
-        seconds(plain_loop),
-        resource.RUSAGE_CHILDREN,
-    )
+    rival = "a torchvision loop over the backbone"
+    compare(work, ours, rival, seconds(plain_loop), resource.RUSAGE_CHILDREN)
 
 
 def training_step(run: Run, photos: list[Photo], files: list[Path]) -> None:
     captions = [[run.vocabulary.encode(text) for text in photo.captions] for photo in photos]
-    examples, model = (
-        train.Examples(files, captions, torch.empty(0)),
-        deepcopy(run.transformer).train(),
-    )
+    examples = train.Examples(files, captions, torch.empty(0))
+    model = deepcopy(run.transformer).train()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
     def step() -> None:
@@ -144,22 +118,20 @@ def training_step(run: Run, photos: list[Photo], files: list[Path]) -> None:
 
     with FlopCounterMode(display=False) as counter:
         step()
+    side = 2048
     with train.mixed_precision(run.device):
-        square = torch.randn(2048, 2048) @ torch.eye(
-            2048
-        )  # in the type that training multiplies in
-    rate = 2 * 2048**3 / seconds(lambda: square @ square, 7)
+        square = torch.randn(side, side) @ torch.eye(side)  # in the type that training uses
+    rate = 2 * side**3 / seconds(lambda: square @ square, 7)
     rival = f"its multiplications at the machine's {rate / 1e9:.0f} GFLOPS in {square.dtype}"
     compare("a training step", seconds(step, 21), rival, counter.get_total_flops() / rate)
 
 
 def clustering(files: list[Path], clusters: int = 256) -> None:
     points = torch.cat([cached([file], "features")[0] for file in files])[:100_000]
-    found, peer = [], KMeans(clusters, n_init=1, max_iter=20, random_state=0)
-    ours, theirs = (
-        seconds(lambda: found.append(kmeans(points, clusters))),
-        seconds(lambda: peer.fit(points.numpy())),
-    )
+    found = []
+    peer = KMeans(clusters, n_init=1, max_iter=20, random_state=0)
+    ours = seconds(lambda: found.append(kmeans(points, clusters)))
+    theirs = seconds(lambda: peer.fit(points.numpy()))
     inertia = nearest(points, found[0])[1].sum() / peer.inertia_
     work = f"k-means, {len(points):,} features, {clusters} clusters"
     compare(work, ours, f"scikit-learn (our inertia is {inertia:.3f} of its)", theirs)

@@ -97,16 +97,29 @@ def test_every_function_test_file_and_link_exists(page):
         assert (ROOT / "benchmarks" / f"{name}.py").is_file(), name
 
 
-def test_every_flag_that_the_docs_name_exists(capsys, cli):
-    known = "".join(help_of(module, capsys, cli) for module in COMMANDS)
-    known += (
-        "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("benchmarks/*.py"))
-        + "--nproc-per-node"
-    )
-    flags = functools.partial(re.findall, r"(?<![\w-])--[a-z][a-z-]*")
-    assert {flag for page in PAGES for flag in flags(page.read_text(encoding="utf-8"))} <= set(
-        flags(known)
-    )
+def flags_in(text):
+    return set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", text)) - {"--nproc-per-node"}
+
+
+def commands_in(text):
+    scripts = re.findall(rf"\b({'|'.join(COMMANDS)})\.py", text)
+    return {*scripts, *re.findall(r"-m (benchmarks\.\w+)", text)}
+
+
+@each_page
+def test_a_flag_belongs_to_a_command_of_its_own_line_or_else_of_its_section(page, capsys, cli):
+    @functools.cache
+    def known(command):
+        if command in COMMANDS:
+            return flags_in(help_of(command, capsys, cli))
+        return flags_in((ROOT / f"{command.replace('.', '/')}.py").read_text(encoding="utf-8"))
+
+    text = page.read_text(encoding="utf-8")
+    for section in re.split(r"^## ", text, flags=re.MULTILINE):
+        command_lines = re.findall(r"(?:\w+\.py|-m benchmarks\.\w+) --[^`\n]*", section)
+        for part in [section, *command_lines]:
+            commands = commands_in(part) or {"train"}
+            assert not flags_in(part).difference(*map(known, commands)), commands
 
 
 def test_the_readme_lists_every_script():
