@@ -98,6 +98,15 @@ class Config:
     order: str = setting(
         "confidence", "which words are settled first", choices=("confidence", "left")
     )
+    standardise: str = setting(
+        "no", "give each channel of the features mean 0 and spread 1", choices=("yes", "no")
+    )
+    cell_masking: str = setting(
+        "uniform", "cosine hides more of a picture in training", choices=("uniform", "cosine")
+    )
+    optimizer: str = setting(
+        "adamw", "for the blocks' matrices; adamw is the paper's", choices=("adamw", "muon")
+    )
     more_data: tuple[str, ...] = ()  # the datasets of --data after the first
     format_1: bool = False  # such a run keeps its way of splitting words and of drawing noise
 
@@ -128,21 +137,26 @@ PRESETS = {
         photo_size=128,
         clusters=256,
         pixel_weight=8.0,
+        bert="random",  # BERT's "red" and "blue" are nearly one vector, and here all must differ
         length=12,
+        layers=2,
         width=96,
-        seen_cells=32,
+        standardise="yes",
         feature_dropout=0.0,
+        cell_masking="cosine",
         smoothing=0.0,
-        unlikelihood=0.2,
-        transformer_steps=3600,
+        unlikelihood=3.5,  # at 5, with so few words to turn to, it drops some: "in the top"
+        transformer_steps=2000,
         paint_every=5,
         batch_size=16,
-        learning_rate=1e-3,
+        optimizer="muon",
+        learning_rate=2e-3,
         gan_width=8,
         gan_steps=400,
         gan_warmup=0.7,
-        caption_steps=8,
+        caption_steps=12,
         diversity=0.2,
+        fluency=0.0,  # familiar phrases know nothing of which colour stands where
         grounding=0.0,
         paint_steps=8,
         paint_temperature=0.5,
@@ -207,7 +221,7 @@ PRESETS = {
 # The settings that shape a run's weights, which fine-tuning therefore keeps.
 INHERITED = (
     *("backbone", "weights", "photo_size", "clusters", "pixel_weight", "bert", "length"),
-    *("layers", "width", "heads", "picture_size", "gan_width"),
+    *("layers", "width", "heads", "picture_size", "gan_width", "standardise"),
 )
 _NAMED_WEIGHTS = ("imagenet", "coco", "random")  # any other --weights is a file
 
@@ -217,9 +231,9 @@ _SECTIONS = {
     "data and randomness": "images seed",
     "photos -> features -> visual tokens": "weights photo_size clusters pixel_weight",
     "captions -> tokens": "bert words length",
-    "the Transformer": """layers width heads attention history seen_cells dropout feature_dropout
-        smoothing spared_words transformer_steps paint_every prompt_captions batch_size accumulate
-        learning_rate weight_decay""",
+    "the Transformer": """layers width heads attention history standardise seen_cells dropout
+        feature_dropout cell_masking smoothing spared_words transformer_steps paint_every
+        prompt_captions batch_size accumulate optimizer learning_rate weight_decay""",
     "the GAN": """picture_size gan_width gan_steps gan_warmup gan_batch_size generator_rate
         discriminator_rate""",
     "decoding (the run's defaults for sample.py and evaluate.py)": """caption_steps order

@@ -23,6 +23,7 @@ _MLP_RATIO = 4  # a block's hidden layer is this many times the width, as in BER
 _PLACE_NORM = 0.7  # where a token is starts a little quieter than what it is, whose norm is 1
 _LEAST_MASKED = 0.1  # the authors mask at least this share of a caption
 _UNPROMPTED = 0.1  # share of paintings trained with no caption, which guidance needs
+_LEAST_SPREAD = 0.1  # of the channels' mean spread, so that a near-dead one is not blown up
 _TINY = 1e-6  # keeps a logarithm or a division finite
 
 
@@ -74,6 +75,7 @@ class Transformer(nn.Module):
         self.words = nn.Parameter(scale * words)
         self.codes = nn.Buffer(scale * codes)  # a visual token enters as its frozen centroid
         self.read_code = nn.Linear(width, width)
+        self.standardise = _Standardise(feature_size) if config.standardise == "yes" else None
         self.read_feature = nn.Linear(feature_size, width)
         self.read_caption = nn.Linear(width, width)
         self.masked_word = _embedding(width)
@@ -195,9 +197,12 @@ def random_mask(tokens: Tensor, at_least: float = 0.0) -> Tensor:
 
     Decoding starts fully masked and ends unmasked, so training must see every share between.
     """
-    *rows, length = tokens.shape
-    share = torch.rand(*rows, 1, device=tokens.device).clamp(min=at_least)
-    count = (share * length).ceil().clamp(min=1)
+    share = torch.rand(*tokens.shape[:-1], 1, device=tokens.device)
+    return _mask_share(tokens, share.clamp(min=at_least))
+
+
+def _mask_share(tokens: Tensor, share: Tensor) -> Tensor:
+    count = (share * tokens.shape[-1]).ceil().clamp(min=1)
     order = torch.rand(tokens.shape, device=tokens.device).argsort(dim=-1)
     return order < count  # True where hidden
 
@@ -258,7 +263,7 @@ def _used_words(history: Tensor, masked: Tensor) -> Tensor:
 def paint_loss(model: _Model, cells: Tensor, text: Tensor, config: Config) -> Tensor:
     """Likelihood of masked visual tokens given the captions."""
     text = _vary_prompt(text, config.prompt_captions)
-    hidden = random_mask(cells)
+    hidden = random_mask(cells) if config.cell_masking == "uniform" else _cosine_mask(cells)
     logits = model(cells.masked_fill(hidden, MASK), text).float()
     return F.cross_entropy(logits, cells[hidden], label_smoothing=config.smoothing)
 
@@ -291,8 +296,30 @@ def _bag_of_words(model: Transformer, x: Tensor, text: Tensor) -> Tensor:
     return F.normalize(model.read_caption(total), dim=3)
 
 
+class _Standardise(nn.Module):
+    """Each channel less its mean over photos, and over its spread.
+
+    Most of a backbone's vector is the same in every cell, and drowns what tells cells apart.
+    """
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(channels))
+        self.spread = nn.Buffer(torch.ones(channels))
+
+    def fit(self, features: Tensor) -> None:
+        spread, mean = torch.std_mean(features[:, -CELLS:].flatten(0, 1), dim=0)
+        self.mean.copy_(mean)
+        self.spread.copy_(spread + _LEAST_SPREAD * spread.mean() + _TINY)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features - self.mean) / self.spread
+
+
 def _photo_as_shown(model: Transformer, features: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
     """Put a pooled token, which has no place, before the cells. In training, hide much of both."""
+    if model.standardise:
+        features = model.standardise(features)
     cells = features[:, -CELLS:]
     has_pooled = features.shape[1] > CELLS  # SigLIP brings its own
     pooled = features[:, :1] if has_pooled else cells.mean(1, keepdim=True)
@@ -304,6 +331,15 @@ def _photo_as_shown(model: Transformer, features: Tensor, places: Tensor) -> tup
     # The same channels go in every cell, against learning the photo by heart.
     kept = F.dropout(torch.ones_like(pooled), model.config.feature_dropout, model.training)
     return x * kept, F.pad(places, (0, 0, 1, 0))
+
+
+def _cosine_mask(cells: Tensor) -> Tensor:
+    """Hide most of a picture, most of the time, as MaskGIT does (Chang et al. 2022).
+
+    A cell whose neighbours show can be guessed without the text, and so teaches nothing of it.
+    """
+    angle = torch.rand(len(cells), 1, device=cells.device) * torch.pi / 2
+    return _mask_share(cells, angle.cos())
 
 
 def _vary_prompt(text: Tensor, most: int) -> Tensor:

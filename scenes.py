@@ -3,6 +3,7 @@
 No caption tells the whole scene. The truth is known, so code can check both directions exactly.
 """
 
+import math
 import random
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,9 +35,9 @@ PHRASES = (
     "a {background} picture with a {colour} {shape} at the {place}",
 )
 
-# How often a training caption names each object, in reading order, and takes each phrase.
-_SALIENCE = (0.5, 0.25, 0.25)
-_PHRASING = (0.4, 0.15, 0.15, 0.15, 0.15)
+# How often a training caption names the salient object and each other, and takes each phrase.
+_SALIENCE = (0.4, 0.3, 0.3)
+_PHRASING = (0.6, 0.1, 0.1, 0.1, 0.1)
 
 _SIDE = 256  # drawn at twice the final size, for smooth edges
 _JITTER = 4  # pixels that a shape may stand off the middle of its quarter
@@ -90,12 +91,17 @@ def make_scene(number: int) -> Scene:
     return Scene(rng.choice(list(BACKGROUNDS)), objects)
 
 
+def _by_salience(scene: Scene) -> list[str]:
+    """The objects' places. First comes the one in the middle, which has both others beside it."""
+    (empty,) = set(PLACES) - set(scene.objects)
+    return sorted(scene.objects, key=lambda place: -math.dist(PLACES[place], PLACES[empty]))
+
+
 def _drawn_captions(number: int) -> list[str]:
     """What training sees. As people do, each writer works alone, and most say the obvious."""
     scene = make_scene(number)
-    rng = random.Random(f"writers {number}")
-    in_reading_order = [place for place in PLACES if place in scene.objects]
-    places = rng.choices(in_reading_order, _SALIENCE, k=CAPTIONS)
+    rng = random.Random(f"drawn {number}")
+    places = rng.choices(_by_salience(scene), _SALIENCE, k=CAPTIONS)
     phrases = rng.choices(PHRASES, _PHRASING, k=CAPTIONS)
     return [scene.describe(place, phrase) for place, phrase in zip(places, phrases, strict=True)]
 

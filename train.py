@@ -31,6 +31,7 @@ from evaluate import report
 from features import Backbone, Codebook, cached, extract
 from files import _runs
 from model import Transformer, caption_losses, paint_loss, pca
+from muon import _Muon
 from phrases import Phrases, count_triples
 from run_folder import (
     Run,
@@ -53,6 +54,7 @@ _WARMUP = 20  # the learning rate rises for one step in this many, as the author
 _MAX_GRADIENT_NORM = 1.0  # the authors'
 _EMA_RATE = 0.002  # the generator's average spans about 500 steps ...
 _EMA_START = 20  # ... or, early on, the last twentieth of the steps so far
+_STANDARDISING_PHOTOS = 200  # enough for each channel's mean and spread
 _VALIDATIONS = 10  # in a run, and no fewer steps apart than this
 _VALIDATION_PHOTOS = 200  # enough for a curve
 _VALIDATION_BATCHES = 4
@@ -123,6 +125,9 @@ def start_run(
     model = Transformer(config, words, codes, feature_size)
     commonness = torch.from_numpy(phrases.frequency / phrases.frequency.mean())
     model.word_bias.data = commonness.float().log()  # it need not learn which words are common
+    if model.standardise:
+        spaced = files[:: math.ceil(len(files) / _STANDARDISING_PHOTOS)]
+        model.standardise.fit(cached(spaced, "features"))
     if parent:
         _inherit(model, parent.transformer, words)
     generator = parent.generator if parent else None
@@ -164,9 +169,9 @@ def task_losses(
 def train_transformer(run: Run, train: Examples, val: Examples, compile: bool = False) -> None:
     config = run.config
     model = run.transformer
-    optimizer = _adamw(model, config.weight_decay)
+    optimizers = _optimizers(model, config)
     checkpoint = _Checkpoint(
-        run, "transformer", config.transformer_steps, transformer=model, optimizer=optimizer
+        run, "transformer", config.transformer_steps, transformer=model, **optimizers
     )
     checkpoint.restore()
     network = parallel(model, compile, find_unused_parameters=True)  # a direction leaves some idle
@@ -185,11 +190,12 @@ def train_transformer(run: Run, train: Examples, val: Examples, compile: bool = 
             loss = _total(losses) / config.accumulate
             loss.backward()
 
-        for group in optimizer.param_groups:
-            group["lr"] = config.learning_rate * _warmup_then_cosine(step, checkpoint.steps)
         nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRADIENT_NORM)
-        optimizer.step()
-        optimizer.zero_grad()
+        for optimizer in optimizers.values():
+            for group in optimizer.param_groups:
+                group["lr"] = config.learning_rate * _warmup_then_cosine(step, checkpoint.steps)
+            optimizer.step()
+        model.zero_grad()
 
         if val.files and (step + 1) % max(_VALIDATIONS, checkpoint.steps // _VALIDATIONS) == 0:
             _validate(run, val, sorted(set(tasks)), checkpoint.record)
@@ -207,18 +213,26 @@ def _warmup_then_cosine(step: int, steps: int) -> float:
     return (1 + math.cos(math.pi * progress)) / 2
 
 
-def _adamw(model: Transformer, weight_decay: float) -> torch.optim.AdamW:
-    """Linear layers' matrices decay. Embeddings, biases and norms do not."""
+def _optimizers(model: Transformer, config: Config) -> dict[str, torch.optim.Optimizer]:
+    """AdamW. Linear layers' matrices decay; embeddings, biases and norms do not."""
     decayed: list[Tensor] = []
     spared: list[Tensor] = []
+    for_muon: list[Tensor] = []  # not in the paper
     for name, parameter in model.named_parameters():
-        is_matrix = name.endswith("weight") and parameter.dim() == 2
-        (decayed if is_matrix else spared).append(parameter)
+        if not name.endswith("weight") or parameter.dim() != 2:
+            spared.append(parameter)
+        elif config.optimizer == "muon" and name.startswith("blocks."):
+            for_muon.append(parameter)
+        else:
+            decayed.append(parameter)
     groups = [
-        {"params": decayed, "weight_decay": weight_decay},
+        {"params": decayed, "weight_decay": config.weight_decay},
         {"params": spared, "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, betas=_BETAS, fused=True)
+    adamw = torch.optim.AdamW(groups, betas=_BETAS, fused=True)
+    if not for_muon:
+        return {"optimizer": adamw}
+    return {"optimizer": adamw, "muon": _Muon(for_muon, config.weight_decay)}
 
 
 @torch.no_grad()

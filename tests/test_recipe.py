@@ -1,6 +1,7 @@
 """The loops of train.py: what one step does to the weights."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -9,9 +10,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 import train
-from config import Config
+from config import MASK, Config
 from data import load_dataset
-from features import extract
+from features import cached, extract
+from model import paint_loss
 from run_folder import load_run
 
 
@@ -19,7 +21,7 @@ from run_folder import load_run
 def run(tiny_run, tmp_path):
     run = load_run(tiny_run, "cpu")
     run.folder = tmp_path
-    return tuned(run, steps=0, transformer_steps=1, task="i2t")
+    return tuned(run, steps=0, transformer_steps=1, task="i2t", optimizer="adamw")
 
 
 @pytest.fixture
@@ -99,13 +101,16 @@ def test_the_two_directions_take_turns(run, examples, monkeypatch):
     assert [task for _, task in batches] == ["i2t", "t2i", "i2t", "t2i"]
 
 
-def test_weight_decay_shrinks_matrices_and_spares_embeddings_and_norms(run):
+@pytest.mark.parametrize("kind", ["adamw", "muon"])
+def test_weight_decay_shrinks_matrices_and_spares_embeddings_and_norms(run, kind):
     model = run.transformer
     before = copy.deepcopy(model)
-    optimizer = train._adamw(model, weight_decay=100.0)  # a tenth, at AdamW's own rate of 0.001
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
-    optimizer.step()
+    for optimizer in train._optimizers(model, Config(optimizer=kind, weight_decay=10.0)).values():
+        for group in optimizer.param_groups:
+            group["lr"] = 0.01
+        optimizer.step()
     torch.testing.assert_close(model.blocks[0].up.weight, 0.9 * before.blocks[0].up.weight)
     assert model.words.equal(before.words)
     assert model.norm_in.weight.equal(before.norm_in.weight)
@@ -131,3 +136,28 @@ def test_sampling_gets_the_ema_and_the_discriminator_waits_for_the_warm_up(run, 
     assert 0 < (saved - latest).norm() < 0.2 * (before - latest).norm()
     log = (run.folder / "generator.log.jsonl").read_text().splitlines()
     assert ["d_hinge" in line for line in log] == [False, False, True, True]
+
+
+def test_a_new_run_standardises_each_channel_by_its_training_photos(run, examples):
+    features = cached(examples.files, "features")
+    spread, mean = torch.std_mean(run.transformer.standardise(features).flatten(0, 1), dim=0)
+    assert mean.abs().max() < 1e-3
+    assert 0.8 < spread.median() <= spread.max() < 1
+
+    model = run.transformer
+    before = model.embed_features(features)
+    model.standardise.mean += 5
+    torch.testing.assert_close(model.embed_features(features + 5), before, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("kind", "share"), [("uniform", 1 / 2), ("cosine", 2 / math.pi)])
+def test_painting_hides_half_of_the_cells_on_average_or_by_the_cosine_more(kind, share):
+    shown = []
+
+    def model(cells, text):
+        shown.append(cells)
+        return torch.zeros(int((cells == MASK).sum()), 2)
+
+    cells = torch.zeros(2000, 64, dtype=torch.long)
+    paint_loss(model, cells, torch.ones(2000, 5, 4, dtype=torch.long), Config(cell_masking=kind))
+    assert (shown[0] == MASK).float().mean() == pytest.approx(share, abs=0.025)
