@@ -58,7 +58,7 @@ class Run:
     @property
     def _download_advice(self) -> str:
         if self.config.backbone == "siglip":
-            return "--run pretrained/resnet is a model that does not need SigLIP"
+            return "--run pretrained is a model that does not need SigLIP"
         return "this run reads photos with it, so try again with a network"
 
     def require(self, task: str) -> None:
@@ -140,7 +140,7 @@ def save_run(run: Run, folder: Path, dtype: torch.dtype = torch.float32) -> None
 
 
 def _find_run(folder: str | Path) -> Path:
-    """`pretrained` and `pretrained/resnet` name the shipped runs from any working directory."""
+    """`pretrained` names the shipped run from any working directory."""
     folder = Path(folder)
     if folder.parts[:1] == ("pretrained",) and not folder.exists():
         return SHIPPED.joinpath(*folder.parts[1:])

@@ -109,6 +109,6 @@ def test_masked_cells_are_grey():
 def test_a_falling_loss_is_drawn_from_the_top_left_to_the_bottom_right():
     Path("gan.log.jsonl").write_text('{"step": 0, "loss": 9}\n{"step": 10, "loss": 1}\n')
     chart = figures.curves(Path("gan.log.jsonl"))
-    ink = ImageColor.getrgb(figures.INKS[0])
+    ink = figures.INKS[0]
     assert box_of(ink, chart.crop((0, 0, 100, 256)))[:2] == pytest.approx((36, 24), abs=2)
     assert box_of(ink, chart.crop((0, 100, 400, 256)))[2:] == pytest.approx((290, 136), abs=2)
