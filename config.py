@@ -107,6 +107,7 @@ class Config:
     optimizer: str = setting(
         "adamw", "for the blocks' matrices; adamw is the paper's", choices=("adamw", "muon")
     )
+    colour_weight: float = setting(1.0, "how much pixels' colour counts beside their brightness")
     more_data: tuple[str, ...] = ()  # the datasets of --data after the first
     format_1: bool = False  # such a run keeps its way of splitting words and of drawing noise
 
@@ -221,7 +222,7 @@ PRESETS = {
 # The settings that shape a run's weights, which fine-tuning therefore keeps.
 INHERITED = (
     *("backbone", "weights", "photo_size", "clusters", "pixel_weight", "bert", "length"),
-    *("layers", "width", "heads", "picture_size", "gan_width", "standardise"),
+    *("layers", "width", "heads", "picture_size", "gan_width", "standardise", "colour_weight"),
 )
 _NAMED_WEIGHTS = ("imagenet", "coco", "random")  # any other --weights is a file
 
@@ -229,7 +230,7 @@ _NAMED_WEIGHTS = ("imagenet", "coco", "random")  # any other --weights is a file
 _SECTIONS = {
     "": "task data backbone init limit steps unlikelihood",
     "data and randomness": "images seed",
-    "photos -> features -> visual tokens": "weights photo_size clusters pixel_weight",
+    "photos -> features -> visual tokens": "weights photo_size clusters pixel_weight colour_weight",
     "captions -> tokens": "bert words length",
     "the Transformer": """layers width heads attention history standardise seen_cells dropout
         feature_dropout cell_masking smoothing spared_words transformer_steps paint_every

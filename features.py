@@ -154,6 +154,16 @@ def cell_pixels(pictures: Tensor) -> Tensor:
     return F.pixel_unshuffle(small, PATCH).flatten(2).mT
 
 
+def _vivid(pixels: Tensor, factor: Tensor) -> Tensor:
+    """Move each pixel `factor` times as far from its own grey: (..., 3 * PATCH * PATCH).
+
+    Nine tenths of the pixels' variance is brightness, so k-means would merge red shirts with brown.
+    """
+    rgb = pixels.unflatten(-1, (3, -1))
+    grey = rgb.mean(-2, keepdim=True)
+    return (rgb + (factor - 1) * (rgb - grey)).flatten(-2)
+
+
 @dataclass
 class Codebook:
     """The visual vocabulary. Not in the paper: features forget colour, so pixels join them."""
@@ -161,22 +171,25 @@ class Codebook:
     centroids: Tensor  # (K, F + 3 * PATCH * PATCH)
     pixel_scale: Tensor  # what pixels are multiplied by before they join
     patches: Tensor  # (K, 3 * PATCH * PATCH), the mean look of each cluster
+    colour_scale: Tensor = torch.tensor(1.0)  # and what their colour is, apart from brightness
 
     @staticmethod
     def fit(files: list[Path], config: Config, device: torch.device) -> "Codebook":
         """Cluster cells of the cached photos."""
         features, pixels = _draw_cells(files, _CELLS_EACH * config.clusters)
+        colour_scale = torch.tensor(config.colour_weight).sqrt()
+        vivid = _vivid(pixels, colour_scale)
         # At a pixel weight of 1, pixels and features have the same variance in all.
-        pixel_variance = pixels.var(0).sum().clamp(min=_LEAST_VARIANCE)
+        pixel_variance = vivid.var(0).sum().clamp(min=_LEAST_VARIANCE)
         scale = (config.pixel_weight * features.var(0).sum() / pixel_variance).sqrt()
-        points = torch.cat([features, scale * pixels], dim=1).to(device)
+        points = torch.cat([features, scale * vivid], dim=1).to(device)
 
         clusters = min(config.clusters, len(points) // _LEAST_CELLS_EACH)
         centroids = kmeans(points, clusters)
         ids, _ = nearest(points, centroids)
         patches, sizes = _means(pixels, ids.cpu(), clusters)
         used = sizes > 0  # equal cells can leave a cluster empty
-        return Codebook(centroids.cpu()[used], scale, patches[used])
+        return Codebook(centroids.cpu()[used], scale, patches[used], colour_scale)
 
     def tokens(self, files: list[Path], device: torch.device) -> Tensor:
         """Cached photos -> their visual tokens, (B, 64)."""
@@ -190,7 +203,7 @@ class Codebook:
 
     def _quantize(self, features: Tensor, pictures: Tensor) -> Tensor:
         """Each cell's nearest centroid: (B, 64, F) and (B, 3, S, S) from 0 to 1 -> (B, 64)."""
-        pixels = self.pixel_scale * cell_pixels(pictures)
+        pixels = self.pixel_scale * _vivid(cell_pixels(pictures), self.colour_scale)
         points = torch.cat([features[:, -CELLS:], pixels], dim=2).flatten(0, 1)
         ids, _ = nearest(points.to(self.centroids.device), self.centroids)
         return ids.view(-1, CELLS)

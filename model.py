@@ -214,7 +214,8 @@ def unlikelihood(logits: Tensor, used: Tensor, counted: Tensor) -> Tensor:
     """
     p = logits.softmax(1)  # (M, V)
     w_c = torch.zeros_like(p).scatter_add(1, used, counted.to(p.dtype))  # how often c was used
-    return -(w_c * torch.log(1 - p + _TINY)).sum(1).mean()
+    c = w_c.nonzero(as_tuple=True)  # the few words that the sum is over
+    return -(w_c[c] * torch.log(1 - p[c] + _TINY)).sum() / len(p)
 
 
 def caption_losses(
@@ -296,6 +297,13 @@ def _bag_of_words(model: Transformer, x: Tensor, text: Tensor) -> Tensor:
     return F.normalize(model.read_caption(total), dim=3)
 
 
+def _with_pooled(features: Tensor) -> Tensor:
+    """(B, 1 + 64, F): a token for the whole photo, then the cells. SigLIP brings its own."""
+    if features.shape[1] > CELLS:
+        return features
+    return torch.cat([features.mean(1, keepdim=True), features], dim=1)
+
+
 class _Standardise(nn.Module):
     """Each channel less its mean over photos, and over its spread.
 
@@ -304,13 +312,16 @@ class _Standardise(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.mean = nn.Buffer(torch.zeros(channels))
-        self.spread = nn.Buffer(torch.ones(channels))
+        self.mean = nn.Buffer(torch.zeros(1 + CELLS, channels))
+        self.spread = nn.Buffer(torch.ones(1 + CELLS, channels))
 
     def fit(self, features: Tensor) -> None:
-        spread, mean = torch.std_mean(features[:, -CELLS:].flatten(0, 1), dim=0)
-        self.mean.copy_(mean)
-        self.spread.copy_(spread + _LEAST_SPREAD * spread.mean() + _TINY)
+        """The cells share their figures, and the pooled token has its own."""
+        features = _with_pooled(features)
+        for rows in (slice(0, 1), slice(1, None)):
+            spread, mean = torch.std_mean(features[:, rows].flatten(0, 1), dim=0, correction=0)
+            self.mean[rows] = mean
+            self.spread[rows] = spread + _LEAST_SPREAD * spread.mean() + _TINY
 
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.mean) / self.spread
@@ -318,11 +329,10 @@ class _Standardise(nn.Module):
 
 def _photo_as_shown(model: Transformer, features: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
     """Put a pooled token, which has no place, before the cells. In training, hide much of both."""
+    features = _with_pooled(features)
     if model.standardise:
         features = model.standardise(features)
-    cells = features[:, -CELLS:]
-    has_pooled = features.shape[1] > CELLS  # SigLIP brings its own
-    pooled = features[:, :1] if has_pooled else cells.mean(1, keepdim=True)
+    pooled, cells = features.split([1, CELLS], dim=1)
     if model.training:  # some of the cells teach nearly as much as all of them, at less cost
         seen = torch.randperm(CELLS, device=features.device)[: model.config.seen_cells]
         cells = cells[:, seen]

@@ -7,6 +7,8 @@ small model learns rare things, such as which colour stands where, in far fewer 
 import torch
 from torch import Tensor
 
+from console import _mixed_precision
+
 _MOMENTUM = 0.9
 _ITERATIONS = 5  # with these coefficients, Jordan's, they bring each singular value near 1
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -21,7 +23,8 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
     x = matrix / matrix.norm().clamp(min=1e-7)  # no singular value is now above 1
     for _ in range(_ITERATIONS):
         gram = x @ x.T
-        x = a * x + (b * gram + c * gram @ gram) @ x
+        polynomial = torch.addmm(gram, gram, gram, beta=b, alpha=c)  # b G + c G G
+        x = torch.addmm(x, polynomial, x, beta=a)  # a x + that x
     return x
 
 
@@ -35,7 +38,8 @@ class _Muon(torch.optim.Optimizer):
         for matrix in group["params"]:
             momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
             momentum.lerp_(matrix.grad, 1 - _MOMENTUM)
-            direction = _orthogonalise(matrix.grad.lerp(momentum, _MOMENTUM))  # Nesterov's
+            with _mixed_precision(matrix.device):
+                direction = _orthogonalise(matrix.grad.lerp(momentum, _MOMENTUM))  # Nesterov's
             size = _STEP * max(matrix.shape) ** 0.5  # U V' has entries of about 1 / that root
             matrix.mul_(1 - group["lr"] * group["weight_decay"])
             matrix.sub_(direction, alpha=group["lr"] * size)

@@ -12,23 +12,28 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-import torchvision
 from PIL import Image
 from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 from sklearn.cluster import KMeans
 from torch.utils.flop_counter import FlopCounterMode
+from torchvision.transforms.functional import to_tensor
 
 import sample
 import train
 from benchmarks.common import ROOT, header, peak_gigabytes, row, seconds
-from config import _PLAIN, CAPTIONS, MASK, PAD
+from config import _PLAIN, CAPTIONS, CELLS, MASK, PAD, Config
 from console import Parser
 from data import Photo, load_dataset, read_captions
 from features import cached, extract, kmeans, nearest
 from files import open_photo, to_pixels
 from metrics import score_captions
 from run_folder import Run, load_run
+from siglip import _VisionTransformer
+
+_PLAIN_BATCH = 8
+_FOLDER = 400  # photos
+_CLUSTERED = 100_000  # cells
 
 
 def compare(
@@ -87,18 +92,18 @@ def decoding(run: Run, photo: Photo) -> None:
 def folder(photos: list[Photo]) -> None:
     @torch.inference_mode()
     def plain_loop() -> None:
-        body = torch.nn.Sequential(*list(torchvision.models.resnet50().children())[:-2]).eval()
-        transforms = torchvision.models.ResNet50_Weights.DEFAULT.transforms
-        prepare = transforms(crop_size=256, resize_size=256)
-        for start in range(0, len(photos), 8):
-            images = [Image.open(photo.path).convert("RGB") for photo in photos[start : start + 8]]
-            body(torch.stack([prepare(image) for image in images]))
+        """The shipped model's backbone alone, in float32. Random weights take as long as any."""
+        network = _VisionTransformer().eval()
+        for start in range(0, len(photos), _PLAIN_BATCH):
+            batch = photos[start : start + _PLAIN_BATCH]
+            images = [Image.open(photo.path).convert("RGB").resize((224, 224)) for photo in batch]
+            network(torch.stack([to_tensor(image) for image in images]))
 
     command = [sys.executable, str(ROOT / "sample.py"), "--device", "cpu", "--image"]
     command += [str(photo.path) for photo in photos]
     ours = seconds(lambda: subprocess.run(command, check=True, capture_output=True))
     work = f"`sample.py` on {len(photos)} photos, with start-up"
-    rival = "a torchvision loop over the backbone"
+    rival = "a float32 loop over the backbone alone"
     compare(work, ours, rival, seconds(plain_loop), resource.RUSAGE_CHILDREN)
 
 
@@ -127,7 +132,7 @@ def training_step(run: Run, photos: list[Photo], files: list[Path]) -> None:
 
 
 def clustering(files: list[Path], clusters: int = 256) -> None:
-    points = torch.cat([cached([file], "features")[0] for file in files])[:100_000]
+    points = torch.cat([cached([file], "features")[0, -CELLS:] for file in files])[:_CLUSTERED]
     found = []
     peer = KMeans(clusters, n_init=1, max_iter=20, random_state=0)
     ours = seconds(lambda: found.append(kmeans(points, clusters)))
@@ -167,13 +172,12 @@ def main() -> None:
     )
     args = parser.parse_args()
     run = load_run(device="cpu")
-    photos, files = extract(
-        load_dataset(replace(run.config, data=args.data))["train"][:1563], run.config, run.device
-    )
+    dataset = load_dataset(Config(data=args.data, limit=_CLUSTERED // CELLS + 1))
+    photos, files = extract(dataset["train"], run.config, run.device)
     print(f"{torch.get_num_threads()} threads on {os.cpu_count()} cores")
     header("work", "takes", "beside", "takes", "our speed", "peak memory so far")
     decoding(run, photos[0])
-    folder(photos[:400])
+    folder(photos[:_FOLDER])
     training_step(run, photos, files)
     cider(args.captions, args.references)
     clustering(files)

@@ -13,7 +13,7 @@ from config import Config
 from console import InputError
 from data import Photo, load_dataset
 from features import Backbone, Codebook, cached, extract, grid_backbone, kmeans, nearest
-from files import hub_file, open_photo, to_pixels
+from files import hub_file, open_photo, to_pixels, write_tensors
 from gan import mosaic
 
 CPU = torch.device("cpu")
@@ -133,3 +133,16 @@ def test_visual_tokens_keep_a_pictures_colours_and_layout():
         mosaic(codebook.patches, codebook.tokens(files[32:], CPU), 32),
     )
     assert (painted - real).abs().mean() < 0.5 * (painted.transpose(2, 3) - real).abs().mean()
+
+
+@pytest.mark.parametrize(("weight", "alike"), [(1.0, "brightness"), (100.0, "hue")])
+def test_the_colour_weight_makes_tokens_tell_hues_apart_before_shades(weight, alike):
+    colours = [(90, 50, 50), (200, 160, 160), (50, 50, 90), (160, 160, 200)]  # two reds, two blues
+    files = [Path(f"{number}.safetensors") for number in range(len(colours))]
+    for file, colour in zip(files, colours, strict=True):
+        pixels = torch.tensor(colour, dtype=torch.uint8).view(3, 1, 1).expand(3, 32, 32)
+        write_tensors(file, {"features": torch.randn(64, 4), "pixels": pixels})
+    config = Config(clusters=2, pixel_weight=100.0, colour_weight=weight)
+    dark_red, light_red, dark_blue, _ = Codebook.fit(files, config, CPU).tokens(files, CPU)[:, 0]
+    assert (dark_red == light_red) == (alike == "hue")
+    assert (dark_red == dark_blue) == (alike == "brightness")

@@ -13,7 +13,7 @@ import train
 from config import MASK, Config
 from data import load_dataset
 from features import cached, extract
-from model import paint_loss
+from model import _with_pooled, paint_loss
 from run_folder import load_run
 
 
@@ -140,9 +140,11 @@ def test_sampling_gets_the_ema_and_the_discriminator_waits_for_the_warm_up(run, 
 
 def test_a_new_run_standardises_each_channel_by_its_training_photos(run, examples):
     features = cached(examples.files, "features")
-    spread, mean = torch.std_mean(run.transformer.standardise(features).flatten(0, 1), dim=0)
-    assert mean.abs().max() < 1e-3
-    assert 0.8 < spread.median() <= spread.max() < 1
+    shown = run.transformer.standardise(_with_pooled(features))
+    for tokens in (shown[:, 0], shown[:, 1:].flatten(0, 1)):
+        spread, mean = torch.std_mean(tokens, dim=0, correction=0)
+        assert mean.abs().max() < 1e-3
+        assert 0.8 < spread.median() <= spread.max() < 1
 
     model = run.transformer
     before = model.embed_features(features)
