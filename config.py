@@ -108,6 +108,9 @@ class Config:
         "adamw", "for the blocks' matrices; adamw is the paper's", choices=("adamw", "muon")
     )
     colour_weight: float = setting(1.0, "how much pixels' colour counts beside their brightness")
+    cell_sharing: float = setting(
+        0.0, "share of a visual token's target that goes to tokens like it", high=0.9
+    )
     more_data: tuple[str, ...] = ()  # the datasets of --data after the first
     format_1: bool = False  # such a run keeps its way of splitting words and of drawing noise
 
@@ -130,7 +133,26 @@ _PLAIN: dict[str, Any] = {
     "guidance": 0.0,
 }
 
-_LAPTOP = Config(history="whole", spared_words=0)
+_LAPTOP = Config(
+    colour_weight=6.0,  # at 1, tokens lose a third of a bright cell's colour
+    width=192,
+    heads=3,
+    history="whole",
+    standardise="yes",
+    cell_masking="cosine",
+    cell_sharing=0.3,
+    unlikelihood=2.0,  # enough to stop loops; the paper's 5 costs a quarter of CIDEr-D
+    spared_words=0,
+    paint_every=2,
+    batch_size=16,
+    optimizer="muon",
+    learning_rate=2e-3,
+    weight_decay=0.2,
+    gan_steps=8000,
+    order="left",
+    caption_steps=16,
+    paint_steps=8,
+)
 PRESETS = {
     "scenes": replace(
         _LAPTOP,
@@ -138,28 +160,27 @@ PRESETS = {
         photo_size=128,
         clusters=256,
         pixel_weight=8.0,
+        colour_weight=1.0,
         bert="random",  # BERT's "red" and "blue" are nearly one vector, and here all must differ
         length=12,
         layers=2,
         width=96,
-        standardise="yes",
+        heads=4,
         feature_dropout=0.0,
-        cell_masking="cosine",
+        cell_sharing=0.0,
         smoothing=0.0,
-        unlikelihood=3.5,  # at 5, with so few words to turn to, it drops some: "in the top"
+        unlikelihood=2.0,  # at 3.5, with so few words to turn to, a quarter of captions are false
         transformer_steps=2000,
         paint_every=5,
-        batch_size=16,
-        optimizer="muon",
-        learning_rate=2e-3,
+        weight_decay=0.1,
         gan_width=8,
         gan_steps=400,
         gan_warmup=0.7,
+        order="confidence",
         caption_steps=12,
         diversity=0.2,
         fluency=0.0,  # familiar phrases know nothing of which colour stands where
         grounding=0.0,
-        paint_steps=8,
         paint_temperature=0.5,
         guidance=1.0,
     ),
@@ -175,7 +196,6 @@ PRESETS = {
         seen_cells=CELLS,
         dropout=0.1,
         transformer_steps=40_000,
-        paint_every=2,
         batch_size=128,
         learning_rate=5e-4,
         picture_size=128,
@@ -233,8 +253,8 @@ _SECTIONS = {
     "photos -> features -> visual tokens": "weights photo_size clusters pixel_weight colour_weight",
     "captions -> tokens": "bert words length",
     "the Transformer": """layers width heads attention history standardise seen_cells dropout
-        feature_dropout cell_masking smoothing spared_words transformer_steps paint_every
-        prompt_captions batch_size accumulate optimizer learning_rate weight_decay""",
+        feature_dropout cell_masking cell_sharing smoothing spared_words transformer_steps
+        paint_every prompt_captions batch_size accumulate optimizer learning_rate weight_decay""",
     "the GAN": """picture_size gan_width gan_steps gan_warmup gan_batch_size generator_rate
         discriminator_rate""",
     "decoding (the run's defaults for sample.py and evaluate.py)": """caption_steps order

@@ -23,6 +23,7 @@ _MLP_RATIO = 4  # a block's hidden layer is this many times the width, as in BER
 _PLACE_NORM = 0.7  # where a token is starts a little quieter than what it is, whose norm is 1
 _LEAST_MASKED = 0.1  # the authors mask at least this share of a caption
 _UNPROMPTED = 0.1  # share of paintings trained with no caption, which guidance needs
+_SHARING_REACH = 0.3  # a token twice as far as the nearest, squared, gets a thirtieth as much
 _LEAST_SPREAD = 0.1  # of the channels' mean spread, so that a near-dead one is not blown up
 _TINY = 1e-6  # keeps a logarithm or a division finite
 
@@ -261,11 +262,15 @@ def _used_words(history: Tensor, masked: Tensor) -> Tensor:
     return torch.cat([earlier.flatten(1), masked[photo, caption]], dim=1)
 
 
-def paint_loss(model: _Model, cells: Tensor, text: Tensor, config: Config) -> Tensor:
+def paint_loss(
+    model: _Model, cells: Tensor, text: Tensor, config: Config, codes: Tensor | None = None
+) -> Tensor:
     """Likelihood of masked visual tokens given the captions."""
     text = _vary_prompt(text, config.prompt_captions)
     hidden = random_mask(cells) if config.cell_masking == "uniform" else _cosine_mask(cells)
     logits = model(cells.masked_fill(hidden, MASK), text).float()
+    if config.cell_sharing and codes is not None:  # not in the paper
+        return F.cross_entropy(logits, _shared(cells[hidden], codes, config.cell_sharing))
     return F.cross_entropy(logits, cells[hidden], label_smoothing=config.smoothing)
 
 
@@ -350,6 +355,18 @@ def _cosine_mask(cells: Tensor) -> Tensor:
     """
     angle = torch.rand(len(cells), 1, device=cells.device) * torch.pi / 2
     return _mask_share(cells, angle.cos())
+
+
+def _shared(targets: Tensor, codes: Tensor, share: float) -> Tensor:
+    """Label smoothing among like tokens, (M,) -> (M, V): one red cell teaches the other reds too.
+
+    Smoothing among all tokens would drown the rare ones, and bright colours are rare.
+    """
+    is_target = F.one_hot(targets, len(codes)).bool()
+    distance = torch.cdist(codes[targets], codes).square().masked_fill(is_target, torch.inf)
+    nearest = distance.amin(1, keepdim=True).clamp(min=_TINY)
+    alike = (-distance / (_SHARING_REACH * nearest)).softmax(1)
+    return (1 - share) * is_target + share * alike
 
 
 def _vary_prompt(text: Tensor, most: int) -> Tensor:

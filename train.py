@@ -160,7 +160,8 @@ def task_losses(
     with mixed_precision(run.device):
         if task == "t2i":
             cells = examples.cells[indices].to(run.device)
-            return {"paint": paint_loss(partial(model, task=task), cells, text, config)}
+            codes = run.transformer.codes
+            return {"paint": paint_loss(partial(model, task=task), cells, text, config, codes)}
         features = cached([examples.files[i] for i in indices], "features").to(run.device)
         likelihood, unlikelihood = caption_losses(partial(model, task=task), features, text, config)
         return {"caption": likelihood, "unlikelihood": config.unlikelihood * unlikelihood}

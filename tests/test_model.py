@@ -288,3 +288,13 @@ def test_label_smoothing_spreads_that_share_of_the_target_over_all_tokens():
     expected = pytest.approx(0.2 * 100 * 19 / 20)
     assert caption_losses(sure, torch.zeros(1, 64, 8), text, config)[0].item() == expected
     assert paint_loss(sure, torch.full((1, 64), 5), text, config).item() == expected
+
+
+def test_cell_sharing_gives_that_share_of_the_target_to_the_nearest_tokens():
+    logits = torch.zeros(1, 4, requires_grad=True)
+    codes = torch.tensor([[0.0], [1.0], [-1.0], [5.0]])
+    config = replace(CONFIG, cell_sharing=0.4, smoothing=0.2)
+    cell = torch.zeros(1, 1, dtype=torch.long)
+    paint_loss(lambda *_: logits, cell, torch.full((1, 1, 6), 5), config, codes).backward()
+    target = logits.softmax(1) - logits.grad  # the gradient of cross-entropy is p - target
+    assert target[0].tolist() == pytest.approx([0.6, 0.2, 0.2, 0], abs=1e-5)
