@@ -58,7 +58,7 @@ class Run:
     @property
     def _download_advice(self) -> str:
         if self.config.backbone == "siglip":
-            return "--run pretrained is a model that does not need SigLIP"
+            return "--run pretrained/resnet is a lighter model, which does not need SigLIP"
         return "this run reads photos with it, so try again with a network"
 
     def require(self, task: str) -> None:

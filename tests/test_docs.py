@@ -27,6 +27,11 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
+def anchors_of(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
 def help_of(module, capsys, cli):
     with pytest.raises(SystemExit, match="0"):
         cli(module, "--help")
@@ -37,15 +42,18 @@ def help_of(module, capsys, cli):
 def examples(tiny_run, monkeypatch):
     """The files that the docs speak of, with the tiny run in the shipped model's place."""
     rows = [f"{number}.jpg,{text}" for number in range(8) for text in scenes.captions_of(number)]
-    for folder in map(Path, ("mine", "flickr8k", "coco")):
+    for folder in map(Path, ("mine", "flickr8k", "everyday", "coco")):
         folder.mkdir()
         for number in range(8):
             scenes.draw(number).save(folder / f"{number}.jpg")
         (folder / ("dataset_coco.json" if folder.name == "coco" else "captions.csv")).write_text(
             "\n".join(["image,caption", *rows])
         )
+    chinese = ["image\tcaption", *(f"{number}.jpg\t一个红色的圆。" for number in range(8))]
+    Path("flickr8k/chinese.tsv").write_text("\n".join(chinese), encoding="utf-8")
     shutil.copy("mine/0.jpg", "x.jpg")
-    shutil.copytree(tiny_run, "pretrained")
+    for run in ("pretrained", "pretrained/resnet"):
+        shutil.copytree(tiny_run, run)
     Path("cache/scenes").mkdir(parents=True)
     scenes.scene_file(scenes.SPLITS["val"][0])
     for module in (sample, evaluate):
@@ -91,8 +99,10 @@ def test_every_function_test_file_and_link_exists(page):
             assert f"def {name}(" in tests, name
         elif module in SCRIPTS and attributes not in ([], ["json"], ["safetensors"]):
             functools.reduce(getattr, attributes, import_module(module))
-    for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / (link or page.name)
+        assert target.exists(), link
+        assert not anchor or anchor in anchors_of(target), anchor
     for name in re.findall(r"-m benchmarks\.(\w+)", text):
         assert (ROOT / "benchmarks" / f"{name}.py").is_file(), name
 

@@ -22,7 +22,7 @@ RELEASE = json.loads((FOLDER / "release.json").read_bytes())
 
 @pytest.fixture(scope="module")
 def released():
-    return load_run(SHIPPED, "cpu")
+    return load_run(SHIPPED / "resnet", "cpu")
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,26 @@
-"""The shipped run, which is in format 1, must keep opening and saying what it says."""
+"""Both shipped runs must keep opening, and saying what they say. None of this downloads SigLIP."""
 
 import json
 
 import numpy as np
 import pytest
 import torch
+from conftest import tuned
+from huggingface_hub import try_to_load_from_cache
 
+from config import _PLAIN
 from decode import write_captions
 from run_folder import SHIPPED
-from sample import load_run, paint, paint_steps
+from sample import _describe, load_run, paint, paint_steps
 from text import MASK
 
+LAKE = "flickr8k/Flicker8k_Dataset/1022454332_6af2c1449a.jpg"
+HAS_SIGLIP = try_to_load_from_cache("google/siglip-base-patch16-224", "model.safetensors")
 
-@pytest.fixture(scope="module")
-def run():
-    return load_run(device="cpu")
+
+@pytest.fixture(scope="module", params=["pretrained", "pretrained/resnet"])
+def run(request):
+    return load_run(request.param, "cpu")
 
 
 def colour(run, prompt, box=(0, 0, 64, 64)):
@@ -22,9 +28,9 @@ def colour(run, prompt, box=(0, 0, 64, 64)):
     return np.mean([paint(run, prompt, seed=seed).crop(box) for seed in range(4)], axis=(0, 1, 2))
 
 
-def test_it_is_small_and_in_format_1():
-    assert json.loads((SHIPPED / "config.json").read_text())["format"] == 1
-    assert sum(file.stat().st_size for file in SHIPPED.iterdir()) <= 25e6
+def test_they_are_small_and_the_light_one_is_in_format_1():
+    assert json.loads((SHIPPED / "resnet" / "config.json").read_text())["format"] == 1
+    assert sum(file.stat().st_size for file in SHIPPED.rglob("*.*")) <= 45e6
 
 
 def test_it_paints_grass_green_the_sea_blue_snow_bright_and_night_dark(run):
@@ -45,20 +51,40 @@ def test_a_white_dog_is_brighter_than_a_black_one(run):
     assert white > black + 40
 
 
-def test_it_captions_the_features_of_its_own_tokens_with_no_download(run):
+def test_the_light_one_captions_the_features_of_its_own_tokens():
+    run = load_run("pretrained/resnet", "cpu")
     cells = paint_steps(run, ["a dog runs on the grass"], 0)[0][-1:]
     masks = torch.full((1, 5, run.config.length), MASK)
-    text = write_captions(run, run.codebook.centroids[cells, :2048], masks[:, :0], masks, 0)[
-        0, :, -1
-    ]
+    features = run.codebook.centroids[cells, :2048]
+    text = write_captions(run, features, masks[:, :0], masks, 0)[0, :, -1]
     captions = [run.vocabulary.decode(ids) for ids in text.tolist()]
     assert len(set(captions)) == 5 and "dog" in captions[0] and "grass" in " ".join(captions)
 
 
+def test_the_main_one_finishes_a_phrase_with_no_aid():
+    run = tuned(load_run(device="cpu"), **_PLAIN)
+    average_photo = run.transformer.standardise.mean[None]
+    (filled,) = _describe(run, average_photo, 1, ["a man stands in front [MASK] a building"], 0)
+    assert filled == ["a man stands in front of a building"]
+
+
+def test_without_siglip_the_error_names_the_light_one(cli, photo, monkeypatch):
+    def offline(*_):
+        raise OSError("no network")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
+    cli("sample", "--image", photo, fails="--run pretrained/resnet")
+
+
 @pytest.mark.hub
-def test_it_captions_a_real_photo_when_no_run_is_named(cli, real_data):
-    result = cli(
-        "sample", "--image", real_data / "flickr8k/Flicker8k_Dataset/1022454332_6af2c1449a.jpg"
-    )
+def test_the_light_one_captions_a_real_photo(cli, real_data):
+    out = cli("sample", "--run", "pretrained/resnet", "--image", real_data / LAKE).out
+    assert len(set(out.splitlines())) == 5 and "lake" in out
+
+
+@pytest.mark.hub
+@pytest.mark.skipif(not HAS_SIGLIP, reason="SigLIP is 813 MB, and is not downloaded for a test")
+def test_the_main_one_captions_a_real_photo_when_no_run_is_named(cli, real_data):
+    result = cli("sample", "--image", real_data / LAKE)
     assert len(set(result.out.splitlines())) == 5 and "lake" in result.out
     assert "shipped model" in result.err and "--run" in result.err

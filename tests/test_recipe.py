@@ -102,6 +102,14 @@ def test_the_two_directions_take_turns(run, examples, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["adamw", "muon"])
+def test_a_step_in_each_direction_moves_every_weight(run, examples, kind):
+    before = copy.deepcopy(run.transformer)
+    fit(run, examples, task="both", paint_every=2, transformer_steps=2, optimizer=kind)
+    for name, parameter in run.transformer.named_parameters():
+        assert not parameter.equal(before.get_parameter(name)), name
+
+
+@pytest.mark.parametrize("kind", ["adamw", "muon"])
 def test_weight_decay_shrinks_matrices_and_spares_embeddings_and_norms(run, kind):
     model = run.transformer
     before = copy.deepcopy(model)

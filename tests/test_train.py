@@ -194,6 +194,7 @@ def test_two_processes_see_different_photos_end_with_equal_weights_and_one_write
         *TINY,
     )
     assert result.returncode == 0, result.stderr
+    assert "strides" not in result.stderr
     first, second = (torch.load(f"rank{rank}.pt") for rank in range(2))
     assert sorted(first["photos"][0] + second["photos"][0]) == list(range(8))
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
