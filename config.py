@@ -151,6 +151,8 @@ _LAPTOP = Config(
     gan_steps=8000,
     order="left",
     caption_steps=16,
+    diversity=0.4,
+    fluency=0.3,
     paint_steps=8,
 )
 PRESETS = {
