@@ -99,6 +99,12 @@ def _caption_steps(run: Run, features: Tensor) -> Image.Image:
     return figures.text_box([f"step {k}:  {text}" for k, text in enumerate(states, 1)], 560)
 
 
+def _is_clear(photo: Photo) -> bool:
+    """With three colours, a colour's word stands for one object."""
+    objects = scenes.make_scene(int(photo.name)).objects
+    return len({colour for colour, _ in objects.values()}) == len(objects)
+
+
 def _experiment(baseline: Run, run: Run, photos: list[Photo]) -> Image.Image:
     """The top of the sheet that the README's evaluate.py draws."""
     results = [evaluate._measure(each, photos) for each in (baseline, run)]
@@ -125,7 +131,7 @@ def main() -> None:
     plain = [tuned(each, **_PLAIN) for each in (baseline, run)]
 
     dataset = load_dataset(run.config)
-    photos, files = extract(dataset["val"], run.config, run.device)
+    photos, files = extract(list(filter(_is_clear, dataset["val"])), run.config, run.device)
     scene = open_photo(photos[0].path)
     features = cached(files[:1], "features")
     cells = run.codebook.tokens(files, run.device)
