@@ -23,7 +23,7 @@ _MLP_RATIO = 4  # a block's hidden layer is this many times the width, as in BER
 _PLACE_NORM = 0.7  # where a token is starts a little quieter than what it is, whose norm is 1
 _LEAST_MASKED = 0.1  # the authors mask at least this share of a caption
 _UNPROMPTED = 0.1  # share of paintings trained with no caption, which guidance needs
-_SHARING_REACH = 0.3  # a token twice as far as the nearest, squared, gets a thirtieth as much
+_SHARING_REACH = 0.3  # at twice the nearest token's squared distance, a thirtieth of its share
 _LEAST_SPREAD = 0.1  # of the channels' mean spread, so that a near-dead one is not blown up
 _TINY = 1e-6  # keeps a logarithm or a division finite
 

@@ -45,6 +45,12 @@ def test_it_paints_grass_green_the_sea_blue_green_snow_bright_and_night_dark(run
     )
 
 
+def test_the_light_one_is_as_small_and_its_sea_as_blue_as_when_it_was_released():
+    run = load_run("pretrained/resnet", "cpu")
+    assert sum(file.stat().st_size for file in run.folder.iterdir()) <= 25e6
+    assert colour(run, "a surfer rides a wave in the ocean").argmax() == 2
+
+
 def test_a_white_dog_is_brighter_than_a_black_one(run):
     white, black = (
         colour(run, f"a {shade} dog", (20, 20, 44, 44)).mean() for shade in ("white", "black")
