@@ -16,6 +16,7 @@ PATCH = 4  # a cell's own pixels are clustered at PATCH x PATCH
 SPECIAL = ("[PAD]", "[SEP]", "[UNK]")
 PAD, SEP, UNK = range(3)
 MASK = -1  # a hidden word or cell. It is in neither vocabulary, so it can never be predicted
+_LATER = -2  # a hidden word that is not to be predicted yet
 
 _SIGLIP_SIZE = 224  # the only size at which SigLIP reads well
 
@@ -57,7 +58,9 @@ class Config:
     layers: int = setting(3, "Transformer layers", low=1)
     width: int = setting(256, "size of a token's vector", low=8)
     heads: int = setting(4, "attention heads", low=1)
-    attention: str = setting("one-way", "full is the paper's", choices=("one-way", "full"))
+    attention: str = setting(
+        "one-way", "full is the paper's", choices=("one-way", "causal", "full")
+    )
     seen_cells: int = setting(16, "cells shown in a captioning step", low=1, high=CELLS)
     dropout: float = setting(0.0, "dropout inside the Transformer", high=0.9)
     feature_dropout: float = setting(0.5, "share of a photo's features hidden", high=0.9)
@@ -133,52 +136,53 @@ _PLAIN: dict[str, Any] = {
     "guidance": 0.0,
 }
 
-_LAPTOP = Config(
-    colour_weight=6.0,  # at 1, tokens lose a third of a bright cell's colour
-    width=192,
-    heads=3,
+# What the scenes and photos share.
+_SMALL = Config(
     history="whole",
     standardise="yes",
     cell_masking="cosine",
+    spared_words=0,
+    optimizer="muon",
+    paint_steps=8,
+)
+_LAPTOP = replace(
+    _SMALL,
+    colour_weight=6.0,  # at 1, tokens lose a third of a bright cell's colour
+    width=192,
+    heads=3,
+    attention="causal",
     cell_sharing=0.3,
     unlikelihood=2.0,  # the paper's 5 costs a model of this size a quarter of its CIDEr-D
-    spared_words=0,
     paint_every=2,
-    batch_size=16,
-    optimizer="muon",
-    learning_rate=2e-3,
+    learning_rate=3e-3,
     weight_decay=0.2,
     gan_steps=8000,
     order="left",
     caption_steps=16,
     diversity=0.4,
     fluency=0.3,
-    paint_steps=8,
 )
 PRESETS = {
     "scenes": replace(
-        _LAPTOP,
+        _SMALL,
         backbone="resnet18",
         photo_size=128,
         clusters=256,
         pixel_weight=8.0,
-        colour_weight=1.0,
         bert="random",  # BERT's "red" and "blue" are nearly one vector, and here all must differ
         length=12,
         layers=2,
         width=96,
-        heads=4,
         feature_dropout=0.0,
-        cell_sharing=0.0,
         smoothing=0.0,
         unlikelihood=2.7,  # at 2 an object is often left out, and at 3.5 words are: "a in the"
         transformer_steps=2000,
         paint_every=5,
-        weight_decay=0.1,
+        batch_size=16,
+        learning_rate=2e-3,
         gan_width=8,
         gan_steps=400,
         gan_warmup=0.7,
-        order="confidence",
         caption_steps=12,
         diversity=0.2,
         fluency=0.0,  # familiar phrases know nothing of which colour stands where

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from config import CAPTIONS, MASK, PAD, Config
+from config import _LATER, CAPTIONS, MASK, PAD, Config
 from model import _Model
 
 # (tokens, progress from 0 to 1) -> a guess for each token, its confidence, how many to mask again
@@ -108,10 +108,10 @@ def _write_in_turn(
 # ---- The paper ends here. It does not say how a caption ends, and it has no randomness. ----
 
 
-def _fill_words(predict: Predict, start: Tensor, config: Config) -> Tensor:
+def _fill_words(predict: Predict, start: Tensor, config: Config, ahead: bool = False) -> Tensor:
     """Mask-predict for a caption, which has a length to choose, in the run's order."""
-    order = _from_the_left if config.order == "left" else _padding_last
-    return mask_predict(order(predict), start, config.caption_steps)
+    ordered = _from_the_left(predict, ahead) if config.order == "left" else _padding_last(predict)
+    return mask_predict(ordered, start, config.caption_steps)
 
 
 def _padding_last(predict: Predict) -> Predict:
@@ -129,14 +129,18 @@ def _padding_last(predict: Predict) -> Predict:
     return ordered
 
 
-def _from_the_left(predict: Predict) -> Predict:
-    """Settle words from the left, whatever their confidence, which a small model does better."""
+def _from_the_left(predict: Predict, ahead: bool) -> Predict:
+    """Settle words from the left, whatever their confidence, which a small model does better.
+
+    Blanks whose turn has not come are predicted only if `predict` needs to look `ahead`.
+    """
 
     def ordered(words: Tensor, progress: float) -> tuple[Tensor, Tensor, Tensor]:
         masked = words == MASK
         place = torch.arange(words.shape[1], device=words.device).expand_as(words)
-        guess = predict(words, progress)[0] if masked.any() else words
         later = place >= round(progress * words.shape[1])
+        asked = words if ahead else words.masked_fill(masked & later, _LATER)
+        guess = predict(asked, progress)[0] if (asked == MASK).any() else asked
         ended = ((guess == PAD) & ~later).cumsum(1) > 0  # the first settled [PAD] ends the caption
         again = (masked & later & ~ended).sum(1, keepdim=True)
         return guess.masked_fill(ended, PAD), -place.float(), again

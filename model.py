@@ -15,6 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from config import CAPTIONS, CELLS, GRID, MASK, PAD, SEP, SPECIAL, UNK, Config
+from one_way import (
+    _KVCache,
+    _no_looking_ahead,
+    _predict_five_at_once,
+    _predict_next_words,
+    _written,
+)
 
 # Either entry point of the Transformer: (image, text) -> logits of the masked tokens, (M, V)
 _Model = Callable[..., Tensor]
@@ -24,6 +31,7 @@ _PLACE_NORM = 0.7  # where a token is starts a little quieter than what it is, w
 _LEAST_MASKED = 0.1  # the authors mask at least this share of a caption
 _UNPROMPTED = 0.1  # share of paintings trained with no caption, which guidance needs
 _SHARING_REACH = 0.3  # at twice the nearest token's squared distance, a thirtieth of its share
+_OWN_WORDS_SPARED = 8  # the commonest: pushed from its own first "a", a caption drops its second
 _LEAST_SPREAD = 0.1  # of the channels' mean spread, so that a near-dead one is not blown up
 _TINY = 1e-6  # keeps a logarithm or a division finite
 
@@ -100,12 +108,15 @@ class Transformer(nn.Module):
         """Captioning: features (B, 64, F) and captions (B, N, L) -> the masked words' logits."""
         if whole is not None:
             return _predict_five_at_once(self, features, text, whole)
+        return self._word_logits(self._read_captions(features, text), text == MASK)
+
+    def _read_captions(self, features: Tensor, text: Tensor) -> Tensor:
         photo = self.embed_features(features)
         captions = self._embed_captions(text)
         parts = [photo, *captions.unbind(1)]
         shown = F.pad(_has_words(text), (1, 0), value=True)
-        outputs = self._trunk(parts, shown)
-        return self._word_logits(torch.stack(outputs[1:], dim=1), text)
+        outputs = self._trunk(parts, shown, text)
+        return torch.stack(outputs[1:], dim=1)  # (B, N, 1 + L, D)
 
     def predict_cells(self, cells: Tensor, text: Tensor) -> Tensor:
         """Painting: visual tokens (B, 64) and captions (B, N, L) -> the masked cells' logits."""
@@ -116,28 +127,39 @@ class Transformer(nn.Module):
         outputs = self._trunk(parts, shown)
         return self._cell_logits(outputs[-1], cells)
 
-    def _trunk(self, parts: list[Tensor], shown: Tensor) -> tuple[Tensor, ...]:
+    def _trunk(
+        self, parts: list[Tensor], shown: Tensor, writing: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
         """What both directions share: the parts, each (B, any, D), go through as one sequence."""
         sizes = [part.shape[1] for part in parts]
-        barred = self._attention_mask(sizes, shown)
+        barred = self._attention_mask(sizes, shown, writing)
         x = self.norm_in(torch.cat(parts, dim=1))  # (B, T, D)
         for block in self.blocks:
             x, _ = block(x, barred, None)
         return x.split(sizes, dim=1)
 
-    def _attention_mask(self, sizes: list[int], shown: Tensor, start: int = 0) -> Tensor:
-        """Where a token may look, (B, 1, T, T): at its own part and those `shown`, (B, parts)."""
+    def _attention_mask(
+        self, sizes: list[int], shown: Tensor, writing: Tensor | None = None, start: int = 0
+    ) -> Tensor:
+        """Where a token may look, (B, 1, T, T): at its own part and those `shown`, (B, parts).
+
+        `writing` is the text, in captioning. The paper's attention is "full"; see one_way.py.
+        """
         part = torch.repeat_interleave(torch.tensor(sizes)).to(shown.device)  # (T,)
         looking = part[start:, None]
         visible = shown[:, None, part]
-        if self.config.attention == "one-way":  # not in the paper: only at the parts before it
+        if self.config.attention != "full":
             visible = visible & (part < looking)
         allowed = visible | (part == looking)
-        return torch.where(allowed[:, None], 0.0, -torch.inf)
+        barred = torch.where(allowed[:, None], 0.0, -torch.inf)
+        if self.config.attention == "causal" and writing is not None:
+            barred = _no_looking_ahead(barred, writing, start)
+        return barred
 
-    def _word_logits(self, x: Tensor, text: Tensor) -> Tensor:
-        masked = x[:, :, 1:][text == MASK]  # (M, D); a caption's place 0 is its [SEP]
-        return F.linear(self.norm_out(masked), self.words, self.word_bias)
+    def _word_logits(self, x: Tensor, masked: Tensor) -> Tensor:
+        # A caption's place 0 is its [SEP]. Causal attention reads a word from the place before it.
+        places = x[:, :, :-1] if self.config.attention == "causal" else x[:, :, 1:]
+        return F.linear(self.norm_out(places[masked]), self.words, self.word_bias)
 
     def _cell_logits(self, x: Tensor, cells: Tensor) -> Tensor:
         masked = x[cells == MASK]  # (M, D)
@@ -147,7 +169,7 @@ class Transformer(nn.Module):
         """(B, N, L) -> (B, N, 1 + L, D): each caption after a [SEP], numbered from `first`."""
         text = F.pad(text, (1, 0), value=SEP)
         x = F.embedding(text.clamp(min=0), self.words)
-        x = torch.where(text[..., None] == MASK, self.masked_word, x)
+        x = torch.where(text[..., None] <= MASK, self.masked_word, x)
         x = x + _bag_of_words(self, x, text)
         return x + self.position + self.segment[first : first + text.shape[1]]
 
@@ -180,6 +202,8 @@ class Transformer(nn.Module):
     ) -> Tensor:
         """Both entry points behind one call, which is what PyTorch's wrappers need."""
         task, model = _as_release_called(self, image, cache, task)
+        if task == "next words":
+            return _predict_next_words(self, image, text)
         predict: _Model = model.predict_words if task == "i2t" else model.predict_cells
         return predict(image, text, **whole)
 
@@ -229,15 +253,18 @@ def caption_losses(
     masked = text.masked_fill(hidden, MASK)
 
     # Not in the paper: one-way attention trains all five captions in one pass.
-    at_once = config.attention == "one-way" and config.history == "whole"
+    at_once = config.attention != "full" and config.history == "whole"
     logits = model(features, masked, whole=text) if at_once else model(features, masked)
-    logits = logits.float()
+    used = _used_words(text if at_once else masked, masked)  # (M, any)
+    return _word_losses(logits.float(), text[hidden], used, config)
 
-    targets = text[hidden]
+
+def _word_losses(
+    logits: Tensor, targets: Tensor, used: Tensor, config: Config
+) -> tuple[Tensor, Tensor]:
     likelihood = F.cross_entropy(
         logits, targets, ignore_index=UNK, label_smoothing=config.smoothing
     )
-    used = _used_words(text if at_once else masked, masked)  # (M, any)
     # The right word is never a negative. Nor is padding, or the loss would fight a caption's end.
     # Ids go by frequency, so the first few after the special ones are the commonest words.
     first_negative = len(SPECIAL) + config.spared_words
@@ -298,7 +325,10 @@ def _bag_of_words(model: Transformer, x: Tensor, text: Tensor) -> Tensor:
     "top left" of its own caption.
     """
     is_word = text >= len(SPECIAL)
-    total = (x * is_word[..., None]).sum(2, keepdim=True)
+    words = x * is_word[..., None]
+    if model.config.attention == "causal":  # only the words so far
+        return F.normalize(model.read_caption(words.cumsum(2)), dim=3)
+    total = words.sum(2, keepdim=True)
     return F.normalize(model.read_caption(total), dim=3)
 
 
@@ -376,75 +406,21 @@ def _vary_prompt(text: Tensor, most: int) -> Tensor:
     return text[:, :count].masked_fill(unprompted, PAD)
 
 
-def _predict_five_at_once(
-    model: Transformer, features: Tensor, masked: Tensor, whole: Tensor
-) -> Tensor:
-    """Each caption stands twice: masked, to be predicted, and whole, for later captions to see.
+def _next_word_losses(
+    model: _Model, features: Tensor, text: Tensor, config: Config
+) -> tuple[Tensor, Tensor]:
+    """As `caption_losses`, for just the masks that decoding from the left will meet.
 
-    [ photo | masked 1 | whole 1 | masked 2 | whole 2 ... | masked 5 ]
+    A random mask seldom leaves the words before a blank and no others, and so teaches that slowly.
     """
-    photo = model.embed_features(features)
-    pairs = torch.stack([model._embed_captions(masked), model._embed_captions(whole)], dim=2)
-    captions = pairs.flatten(1, 2)[:, :-1]  # nothing comes after the last whole caption
-    present = _has_words(whole)
-    shown = torch.stack([torch.zeros_like(present), present], dim=2).flatten(1)[:, :-1]
-    outputs = model._trunk([photo, *captions.unbind(1)], F.pad(shown, (1, 0), value=True))
-    return model._word_logits(torch.stack(outputs[1::2], dim=1), masked)
-
-
-class _KVCache:
-    """Stands in for the model while one batch is decoded, and gives the same logits sooner.
-
-    With one-way attention a finished part never changes, so its keys and values are kept.
-    Only the last part may hold masks.
-    """
-
-    def __init__(self, model: Transformer, layers: list[Tensor] | None = None) -> None:
-        self.model = model
-        self.layers = [] if layers is None else layers  # each (2, B, heads, T, D / heads)
-        self.history: Tensor | None = None  # the captions that those are of
-
-    def predict_words(self, features: Tensor, text: Tensor) -> Tensor:
-        model = self.model
-        if model.config.attention == "full":
-            return model.predict_words(features, text)
-        if self.history is not None and not self.history.equal(text[:, : self.history.shape[1]]):
-            self.layers.clear()  # past five captions, the oldest has left the history
-        self.history = text[:, :-1]
-
-        span = 1 + text.shape[2]
-        sizes = [1 + CELLS] + [span] * text.shape[1]
-        done = (self._tokens() - sizes[0]) // span if self.layers else 0
-        x = model._embed_captions(text[:, done:], first=done).flatten(1, 2)
-        if not self.layers:
-            x = torch.cat([model.embed_features(features), x], dim=1)
-        shown = F.pad(_has_words(text), (1, 0), value=True)
-        return model._word_logits(self._trunk(x, sizes, shown)[:, None], text[:, -1:])
-
-    def predict_cells(self, cells: Tensor, text: Tensor) -> Tensor:
-        model = self.model
-        if model.config.attention == "full":
-            return model.predict_cells(cells, text)
-        sizes = [1 + text.shape[2]] * text.shape[1] + [CELLS]
-        x = model.embed_cells(cells)
-        if not self.layers:
-            x = torch.cat([model.embed_text(text), x], dim=1)
-        shown = F.pad(_has_words(text), (0, 1), value=True)
-        return model._cell_logits(self._trunk(x, sizes, shown), cells)
-
-    def _tokens(self) -> int:
-        return self.layers[0].shape[3] if self.layers else 0
-
-    def _trunk(self, x: Tensor, sizes: list[int], shown: Tensor) -> Tensor:
-        """Run the tokens that are not cached yet, and return the last part's."""
-        barred = self.model._attention_mask(sizes, shown, start=self._tokens())
-        x = self.model.norm_in(x)
-        finished = []
-        for layer, block in enumerate(self.model.blocks):
-            x, key_value = block(x, barred, self.layers[layer] if self.layers else None)
-            finished.append(key_value[:, :, :, : -sizes[-1]])
-        self.layers[:] = finished
-        return x[:, -sizes[-1] :]
+    written = _written(text)
+    photo, caption, place = written.nonzero(as_tuple=True)  # each (M,)
+    tokens = text[photo].flatten(1)  # (M, N * L)
+    index = torch.arange(tokens.shape[1], device=text.device)
+    first = (caption * text.shape[2])[:, None]  # where the word's own caption starts
+    is_needed_again = (index >= first) & (tokens < len(SPECIAL) + _OWN_WORDS_SPARED)
+    used = tokens.masked_fill((index >= first + place[:, None]) | is_needed_again, PAD)
+    return _word_losses(model(features, text).float(), text[written], used, config)
 
 
 def _as_release_called(

@@ -126,7 +126,7 @@ def _fill_caption(
         confidence = scores.gather(2, guess[..., None])[..., 0]
         return guess, confidence, _words_to_mask(start, guess, progress)
 
-    return _fill_words(predict, start, config)
+    return _fill_words(predict, start, config, ahead=bool(config.grounding or config.fluency))
 
 
 def _favour_lacking_words(scores: Tensor, words: Tensor, bonus: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ from data import Dataset, Photo, batch_indices, caption_batch, load_dataset
 from evaluate import report
 from features import Backbone, Codebook, cached, extract
 from files import _runs
-from model import Transformer, caption_losses, paint_loss, pca
+from model import Transformer, _next_word_losses, caption_losses, paint_loss, pca
 from muon import _Muon
 from phrases import Phrases, count_triples
 from run_folder import (
@@ -55,6 +55,8 @@ _MAX_GRADIENT_NORM = 1.0  # the authors'
 _EMA_RATE = 0.002  # the generator's average spans about 500 steps ...
 _EMA_START = 20  # ... or, early on, the last twentieth of the steps so far
 _STANDARDISING_PHOTOS = 200  # enough for each channel's mean and spread
+# Not in the paper. Next words teach good English; its masks, to fill gaps and to guess ahead.
+_CAUSAL_TASKS = ["i2t", "next words", "next words"]
 _VALIDATIONS = 10  # in a run, and no fewer steps apart than this
 _VALIDATION_PHOTOS = 200  # enough for a curve
 _VALIDATION_BATCHES = 4
@@ -163,8 +165,10 @@ def task_losses(
             codes = run.transformer.codes
             return {"paint": paint_loss(partial(model, task=task), cells, text, config, codes)}
         features = cached([examples.files[i] for i in indices], "features").to(run.device)
-        likelihood, unlikelihood = caption_losses(partial(model, task=task), features, text, config)
-        return {"caption": likelihood, "unlikelihood": config.unlikelihood * unlikelihood}
+        losses = _next_word_losses if task == "next words" else caption_losses
+        likelihood, unlikelihood = losses(partial(model, task=task), features, text, config)
+        name = "next_word" if task == "next words" else "caption"
+        return {name: likelihood, "unlikelihood": config.unlikelihood * unlikelihood}
 
 
 def train_transformer(run: Run, train: Examples, val: Examples, compile: bool = False) -> None:
@@ -176,9 +180,7 @@ def train_transformer(run: Run, train: Examples, val: Examples, compile: bool = 
     )
     checkpoint.restore()
     network = parallel(model, compile, find_unused_parameters=True)  # a direction leaves some idle
-    tasks = [config.task]
-    if config.task == "both":
-        tasks = ["i2t"] * (config.paint_every - 1) + ["t2i"]
+    tasks = _tasks_in_turn(config)
 
     for step in checkpoint.steps_left():
         _seed_step(config.seed, step)
@@ -203,6 +205,16 @@ def train_transformer(run: Run, train: Examples, val: Examples, compile: bool = 
         checkpoint.end_step()
     model.eval()
     run.untrained = False
+
+
+def _tasks_in_turn(config: Config) -> list[str]:
+    """What each step trains, round and round. In the paper, that is ["i2t", "t2i"]."""
+    if config.task == "t2i":
+        return ["t2i"]
+    captioning = _CAUSAL_TASKS if config.attention == "causal" else ["i2t"]
+    if config.task == "i2t":
+        return captioning
+    return [task for each in captioning for task in [each] * (config.paint_every - 1) + ["t2i"]]
 
 
 def _warmup_then_cosine(step: int, steps: int) -> float:

@@ -19,8 +19,9 @@ CONFIG = Config(
     smoothing=0.0,
     spared_words=0,
 )
-BOTH_ATTENTIONS = pytest.mark.parametrize(
-    "config", [CONFIG, replace(CONFIG, attention="full")], ids=["one-way", "full"]
+ATTENTIONS = ["one-way", "causal", "full"]
+EACH_ATTENTION = pytest.mark.parametrize(
+    "config", [replace(CONFIG, attention=name) for name in ATTENTIONS], ids=ATTENTIONS
 )
 
 
@@ -107,7 +108,7 @@ def test_a_hidden_word_of_the_same_caption_is_not_a_negative(monkeypatch):
     )  # for each of the two blanks, 7 alone
 
 
-@BOTH_ATTENTIONS
+@EACH_ATTENTION
 def test_a_masked_target_is_never_shown(config):
     """With the same masks, changing the hidden tokens changes nothing that the model sees."""
     _, features, cells, text = make(config)
@@ -144,7 +145,7 @@ def test_full_attention_trains_one_caption_and_hides_the_later_ones():
     assert spy.text[torch.arange(5) < picked].equal(text[torch.arange(5) < picked])
 
 
-@BOTH_ATTENTIONS
+@EACH_ATTENTION
 def test_padding_changes_nothing(config):
     model, features, cells, text = make(config)
     text[:, 2:], cells[:, ::2] = PAD, MASK
@@ -154,7 +155,7 @@ def test_padding_changes_nothing(config):
     torch.testing.assert_close(model(features, text), model(features, text[:, :2]))
 
 
-@BOTH_ATTENTIONS
+@EACH_ATTENTION
 def test_the_cache_changes_nothing(config):
     model, features, cells, text = make(config)
     cache = []
@@ -162,7 +163,7 @@ def test_the_cache_changes_nothing(config):
         state = text[:, :captions].clone()
         state[:, -1, :blanks] = MASK
         torch.testing.assert_close(model(features, state, cache), model(features, state))
-    assert bool(cache) == (config.attention == "one-way")
+    assert bool(cache) == (config.attention != "full")
     for prompt in (text, text[:, :0]):
         cache = []
         for blanks in (64, 20):
@@ -179,7 +180,7 @@ def test_painting_trains_on_none_to_five_captions():
     assert counts == {0, 1, 2, 3, 4, 5}
 
 
-@BOTH_ATTENTIONS
+@EACH_ATTENTION
 def test_one_model_overfits_a_tiny_batch_in_both_directions(config, monkeypatch):
     """With everything masked, so that the answer can only come from the other side."""
     monkeypatch.setattr(
@@ -210,9 +211,10 @@ def test_pca_keeps_the_shape_of_flat_data():
 WHOLE = replace(CONFIG, history="whole")
 
 
-def test_five_captions_at_once_equal_one_at_a_time_after_the_whole_history():
+@pytest.mark.parametrize("attention", ["one-way", "causal"])
+def test_five_captions_at_once_equal_one_at_a_time_after_the_whole_history(attention):
     """So no caption sees its own hidden words, a later caption, or a masked earlier one."""
-    model, features, _, text = make(WHOLE)
+    model, features, _, text = make(replace(WHOLE, attention=attention))
     text[0, 3:] = PAD  # a photo with three captions
     masked = text.masked_fill(random_mask(text) & (text != PAD), MASK)
     at_once = model.predict_words(features, masked, whole=text)

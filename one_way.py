@@ -1,0 +1,157 @@
+"""What one-way attention allows, none of it in the paper: more to learn from a pass, and a cache.
+
+    --attention full      the paper's: every token looks at every other
+    --attention one-way   a part of the sequence looks at itself and at the parts before it
+    --attention causal    as one-way, and a word looks only at the words before it
+
+What never looks ahead is not changed by what comes later. So it can be computed once, for all the
+predictions that follow it. Shapes are named as in model.py.
+"""
+
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from config import CELLS, MASK, PAD
+
+if TYPE_CHECKING:
+    from model import Transformer
+
+_PHOTO = 1 + CELLS  # tokens: the whole photo, and each cell
+
+
+def _has_gap(text: Tensor) -> Tensor:
+    """Which captions show a token after a blank, as "a [MASK] runs" does: (B, N, L) -> (B, N)."""
+    blank = text <= MASK
+    return (blank[..., :-1] & ~blank[..., 1:]).any(2)
+
+
+def _no_looking_ahead(barred: Tensor, text: Tensor, start: int) -> Tensor:
+    """Causal attention: in `barred`, whose first row is token `start`, bar each word's later words.
+
+    A caption with a gap is spared, since the words after a blank help to fill it.
+    """
+    captions = (~_has_gap(text)).repeat_interleave(1 + text.shape[2], dim=1)
+    causal = F.pad(captions, (barred.shape[3] - captions.shape[1], 0))  # (B, T); the photo is not
+    ahead = torch.ones_like(barred[0, 0], dtype=torch.bool).triu(1 + start)
+    return barred.masked_fill(ahead & causal[:, None, start:, None], -torch.inf)
+
+
+def _predict_five_at_once(
+    model: "Transformer", features: Tensor, masked: Tensor, whole: Tensor
+) -> Tensor:
+    """Each caption stands twice: masked, to be predicted, and whole, for later captions to see.
+
+    [ photo | masked 1 | whole 1 | masked 2 | whole 2 ... | masked 5 ]
+    """
+
+    def in_turn(of_masked: Tensor, of_whole: Tensor) -> Tensor:
+        pairs = torch.stack([of_masked, of_whole], dim=2)
+        return pairs.flatten(1, 2)[:, :-1]  # nothing comes after the last whole caption
+
+    photo = model.embed_features(features)
+    captions = in_turn(model._embed_captions(masked), model._embed_captions(whole))
+    present = (whole != PAD).any(2)
+    shown = F.pad(in_turn(torch.zeros_like(present), present), (1, 0), value=True)
+    outputs = model._trunk([photo, *captions.unbind(1)], shown, in_turn(masked, whole))
+    return model._word_logits(torch.stack(outputs[1::2], dim=1), masked == MASK)
+
+
+def _written(text: Tensor) -> Tensor:
+    """What decoding from the left has to choose: each word, and the [PAD] that ends its caption."""
+    is_word = text != PAD
+    follows_word = F.pad(is_word, (1, -1))
+    return is_word | follows_word
+
+
+def _predict_next_words(model: "Transformer", features: Tensor, text: Tensor) -> Tensor:
+    """The logits of each `_written` token, as if it and all after it were masked.
+
+    With causal attention no mask is needed for that, and one pass does the work of sixty.
+    """
+    return model._word_logits(model._read_captions(features, text), _written(text))
+
+
+class _KVCache:
+    """Stands in for the model while one batch is decoded, and gives the same logits sooner.
+
+    The keys and values of finished tokens are kept. Only the last part may hold masks.
+    """
+
+    def __init__(self, model: "Transformer", layers: list[Tensor] | None = None) -> None:
+        self.model = model
+        self.layers = [] if layers is None else layers  # each (2, B, heads, T, D / heads)
+        self.text: Tensor | None = None  # the captions that those are of
+
+    def predict_words(self, features: Tensor, text: Tensor) -> Tensor:
+        model = self.model
+        if model.config.attention == "full":
+            return model.predict_words(features, text)
+        span = 1 + text.shape[2]
+        sizes = [_PHOTO] + [span] * text.shape[1]
+        last = sum(sizes[:-1])  # where the last caption starts
+        asked = text[:, -1:] == MASK
+        by_word = model.config.attention == "causal" and not _has_gap(text[:, -1:]).any()
+
+        places = range(span)  # those of the last caption that have to be run
+        if by_word and asked.any():
+            blanks = asked.nonzero()[:, 2]
+            places = range(int(blanks.min()), int(blanks.max()) + 1)
+        self._keep(min(self._unchanged(text, by_word), last + places.start))
+        start = self._tokens()
+        end = last + places.stop
+
+        x = model.embed_text(text)[:, max(0, start - _PHOTO) : end - _PHOTO]
+        if not start:
+            x = torch.cat([model.embed_features(features), x], dim=1)
+        shown = F.pad((text != PAD).any(2), (1, 0), value=True)
+        barred = model._attention_mask(sizes, shown, text, start)
+        x = self._run(x, barred[:, :, : end - start, :end])
+        self.text = text
+        if not by_word:
+            self._keep(last)
+        x = F.pad(x[:, -len(places) :], (0, 0, places.start, span - places.stop))
+        return model._word_logits(x[:, None], asked)
+
+    def predict_cells(self, cells: Tensor, text: Tensor) -> Tensor:
+        model = self.model
+        if model.config.attention == "full":
+            return model.predict_cells(cells, text)
+        sizes = [1 + text.shape[2]] * text.shape[1] + [CELLS]
+        x = model.embed_cells(cells)
+        if not self.layers:
+            x = torch.cat([model.embed_text(text), x], dim=1)
+        shown = F.pad((text != PAD).any(2), (0, 1), value=True)
+        x = self._run(x, model._attention_mask(sizes, shown, start=self._tokens()))
+        self._keep(sum(sizes[:-1]))
+        return model._cell_logits(x[:, -CELLS:], cells)
+
+    def _unchanged(self, text: Tensor, by_word: bool) -> int:
+        """How many tokens are as they were in the last call: word by word, or in whole captions."""
+        span = 1 + text.shape[2]
+        if self.text is None:  # the caller brought the layers, and answers for whole captions
+            return _PHOTO + span * (max(0, self._tokens() - _PHOTO) // span)
+        if len(self.text) != len(text):  # some of the photos are being captioned again
+            return 0
+        both = min(self.text.shape[1], text.shape[1])
+        same = (self.text[:, :both] == text[:, :both]).all(0)  # (N, L)
+        count = int(F.pad(same, (1, 0), value=True).flatten().cumprod(0).sum())
+        return _PHOTO + (count if by_word else count - count % span)
+
+    def _tokens(self) -> int:
+        return self.layers[0].shape[3] if self.layers else 0
+
+    def _keep(self, tokens: int) -> None:
+        self.layers[:] = [layer[:, :, :, :tokens] for layer in self.layers]
+
+    def _run(self, x: Tensor, barred: Tensor) -> Tensor:
+        """Run tokens that follow the cached ones, and cache them too."""
+        x = self.model.norm_in(x)
+        layers = []
+        for number, block in enumerate(self.model.blocks):
+            x, key_value = block(x, barred, self.layers[number] if self.layers else None)
+            layers.append(key_value)
+        self.layers[:] = layers
+        return x
