@@ -114,6 +114,7 @@ class Config:
     cell_sharing: float = setting(
         0.0, "share of a visual token's target that goes to tokens like it", high=0.9
     )
+    composition: float = setting(0.0, "aid: how far each place keeps to what is usual there")
     more_data: tuple[str, ...] = ()  # the datasets of --data after the first
     format_1: bool = False  # such a run keeps its way of splitting words and of drawing noise
 
@@ -134,6 +135,7 @@ _PLAIN: dict[str, Any] = {
     "grounding": 0.0,
     "paint_temperature": 0.0,
     "guidance": 0.0,
+    "composition": 0.0,
 }
 
 # What the scenes and photos share.
@@ -264,7 +266,8 @@ _SECTIONS = {
     "the GAN": """picture_size gan_width gan_steps gan_warmup gan_batch_size generator_rate
         discriminator_rate""",
     "decoding (the run's defaults for sample.py and evaluate.py)": """caption_steps order
-        caption_temperature diversity fluency grounding paint_steps paint_temperature guidance""",
+        caption_temperature diversity fluency grounding paint_steps paint_temperature guidance
+        composition""",
 }
 
 
@@ -336,11 +339,12 @@ def _add_decoding_flags(parser: argparse.ArgumentParser) -> None:
     add("--fluency", type=amount, help="aid: weight of familiar phrases in choosing words")
     add("--grounding", type=amount, help="aid: favour for the words that the photo suggests")
     add("--guidance", type=amount, help="aid: how hard painting follows the prompt")
+    add("--composition", type=amount, help="aid: how hard painting puts a subject in the middle")
 
 
 def _with_decoding_flags(config: Config, args: argparse.Namespace, task: str) -> Config:
     """--steps and --temperature are for the directions of `task`. A flag overrules --plain."""
-    names = ("order", "diversity", "fluency", "grounding", "guidance")
+    names = ("order", "diversity", "fluency", "grounding", "guidance", "composition")
     flags = {name: getattr(args, name) for name in names}
     if task != "t2i":
         flags |= {"caption_steps": args.steps, "caption_temperature": args.temperature}

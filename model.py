@@ -289,16 +289,19 @@ def _used_words(history: Tensor, masked: Tensor) -> Tensor:
     return torch.cat([earlier.flatten(1), masked[photo, caption]], dim=1)
 
 
-def paint_loss(
-    model: _Model, cells: Tensor, text: Tensor, config: Config, codes: Tensor | None = None
-) -> Tensor:
+def paint_loss(model: _Model, cells: Tensor, text: Tensor, config: Config) -> Tensor:
     """Likelihood of masked visual tokens given the captions."""
+    logits, targets = _predict_hidden_cells(model, cells, text, config)
+    return F.cross_entropy(logits, targets, label_smoothing=config.smoothing)
+
+
+def _predict_hidden_cells(
+    model: _Model, cells: Tensor, text: Tensor, config: Config
+) -> tuple[Tensor, Tensor]:
     text = _vary_prompt(text, config.prompt_captions)
     hidden = random_mask(cells) if config.cell_masking == "uniform" else _cosine_mask(cells)
-    logits = model(cells.masked_fill(hidden, MASK), text).float()
-    if config.cell_sharing and codes is not None:  # not in the paper
-        return F.cross_entropy(logits, _shared(cells[hidden], codes, config.cell_sharing))
-    return F.cross_entropy(logits, cells[hidden], label_smoothing=config.smoothing)
+    logits = model(cells.masked_fill(hidden, MASK), text)
+    return logits.float(), cells[hidden]
 
 
 # ---- The paper ends here. The rest lets a small model learn in an hour, and decode quickly. ----
@@ -319,7 +322,7 @@ def _random_walk(length: int, width: int) -> Tensor:
 
 
 def _bag_of_words(model: Transformer, x: Tensor, text: Tensor) -> Tensor:
-    """Each caption's words in sum, (B, N, 1, D), which every token of that caption is told.
+    """Each caption's words in sum, which every token of that caption is told.
 
     Without it, a small model takes many times longer to learn that "red" belongs with the
     "top left" of its own caption.
@@ -387,16 +390,20 @@ def _cosine_mask(cells: Tensor) -> Tensor:
     return _mask_share(cells, angle.cos())
 
 
-def _shared(targets: Tensor, codes: Tensor, share: float) -> Tensor:
-    """Label smoothing among like tokens, (M,) -> (M, V): one red cell teaches the other reds too.
+def _shared_paint_loss(
+    model: _Model, cells: Tensor, text: Tensor, config: Config, codes: Tensor
+) -> Tensor:
+    """As `paint_loss`, with label smoothing among like tokens: one red cell teaches other reds too.
 
     Smoothing among all tokens would drown the rare ones, and bright colours are rare.
     """
+    logits, targets = _predict_hidden_cells(model, cells, text, config)
     is_target = F.one_hot(targets, len(codes)).bool()
     distance = torch.cdist(codes[targets], codes).square().masked_fill(is_target, torch.inf)
     nearest = distance.amin(1, keepdim=True).clamp(min=_TINY)
     alike = (-distance / (_SHARING_REACH * nearest)).softmax(1)
-    return (1 - share) * is_target + share * alike
+    share = config.cell_sharing
+    return F.cross_entropy(logits, (1 - share) * is_target + share * alike)
 
 
 def _vary_prompt(text: Tensor, most: int) -> Tensor:

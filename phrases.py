@@ -5,6 +5,7 @@ diversity          unlikelihood is fixed once training ends    used words lose l
 grounding          later captions drift from the photo         favour the photo's own words
 fluency            blanks filled at once give "a dog dog on"   choose the best *row* of words
 guidance           paintings ignore parts of the prompt        exaggerate what the prompt does
+composition        grass or red floods the whole picture       exaggerate what each place does
 paint_temperature  the arg-max floods a picture with grass     sample, as MaskGIT does
 
 Shapes are named as in model.py, and C is the number of candidates for a blank.
@@ -18,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import decode
 from config import CAPTIONS, CELLS, MASK, PAD, SEP, Config
 from decode import (
     NEVER,
@@ -110,6 +112,8 @@ def _fill_caption(
     uses = torch.zeros_like(bonus).scatter_add(1, earlier, (earlier != PAD).float())
     against = bonus.clamp(max=0) - config.diversity * uses
     bias = bias + against[:, None]
+    if not (config.grounding or config.fluency):
+        return decode._fill_caption(model, features, history, start, bias, config)
 
     def predict(words: Tensor, progress: float) -> tuple[Tensor, Tensor, Tensor]:
         masked = words == MASK
@@ -126,7 +130,7 @@ def _fill_caption(
         confidence = scores.gather(2, guess[..., None])[..., 0]
         return guess, confidence, _words_to_mask(start, guess, progress)
 
-    return _fill_words(predict, start, config, ahead=bool(config.grounding or config.fluency))
+    return _fill_words(predict, start, config, ahead=True)
 
 
 def _favour_lacking_words(scores: Tensor, words: Tensor, bonus: Tensor) -> Tensor:
@@ -146,16 +150,17 @@ def _candidates(scores: Tensor, words: Tensor) -> Tensor:
 def _paint(
     prompted: _Model, unprompted: _Model, start: Tensor, text: Tensor, config: Config, noise: Noise
 ) -> Tensor:
-    """As `decode._fill_picture`, with guidance and sampling. Every row has as many masks."""
+    """As `decode._fill_picture`, with the aids. Every row has as many masks."""
     blanks = int((start[0] == MASK).sum())
     temperature = config.paint_temperature
+    favour = config.composition * _own_to_each_place(prompted, text) if config.composition else None
 
     def guided(cells: Tensor, text: Tensor) -> Tensor:
         """Classifier-free guidance (Ho and Salimans 2022)."""
         logits = prompted(cells, text)
-        if not config.guidance:
-            return logits
-        return logits + config.guidance * (logits - unprompted(cells, text[:, :0]))
+        if config.guidance:
+            logits = logits + config.guidance * (logits - unprompted(cells, text[:, :0]))
+        return logits if favour is None else logits + favour[cells == MASK]
 
     def gumbel(masked: Tensor, size: int) -> Tensor:
         """(M, size). A cell's noise is its own, so a changed prompt keeps much of the layout."""
@@ -179,6 +184,17 @@ def _paint(
     if not temperature:
         return _fill_picture(guided, start, text, config.paint_steps)
     return mask_predict(predict, start, config.paint_steps)
+
+
+def _own_to_each_place(model: _Model, text: Tensor) -> Tensor:
+    """How much likelier each token is at each place than elsewhere, on a blank canvas: (B, 64, V).
+
+    That is sky at the top, and the subject in the middle. Left alone, a small model copies the
+    cells that are settled first, and so paints a skier as all snow and a red shirt as all red.
+    """
+    blank = torch.full((len(text), CELLS), MASK, device=text.device)
+    log_p = model(blank, text).log_softmax(1).unflatten(0, blank.shape)
+    return log_p - log_p.mean(1, keepdim=True)
 
 
 def count_triples(captions: list[list[int]]) -> Tensor:

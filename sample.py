@@ -226,7 +226,7 @@ def _fill_cells(
     """The tokens at every step, (B, steps, 64): by the paper's loop, or with the run's aids."""
     config = run.config
     model = model or _KVCache(run.transformer).predict_cells
-    if config.guidance or config.paint_temperature:
+    if config.guidance or config.composition or config.paint_temperature:
         return phrases._paint(model, run.transformer.predict_cells, start, text, config, noise)
     return decode._fill_picture(model, start, text, config.paint_steps)
 

@@ -30,7 +30,14 @@ from data import Dataset, Photo, batch_indices, caption_batch, load_dataset
 from evaluate import report
 from features import Backbone, Codebook, cached, extract
 from files import _runs
-from model import Transformer, _next_word_losses, caption_losses, paint_loss, pca
+from model import (
+    Transformer,
+    _next_word_losses,
+    _shared_paint_loss,
+    caption_losses,
+    paint_loss,
+    pca,
+)
 from muon import _Muon
 from phrases import Phrases, count_triples
 from run_folder import (
@@ -159,16 +166,21 @@ def task_losses(
     """The losses of one batch in one direction, already weighted."""
     config = run.config
     text = caption_batch([examples.captions[i] for i in indices], config.length).to(run.device)
+    predict = partial(model, task=task)
     with mixed_precision(run.device):
         if task == "t2i":
             cells = examples.cells[indices].to(run.device)
-            codes = run.transformer.codes
-            return {"paint": paint_loss(partial(model, task=task), cells, text, config, codes)}
+            if config.cell_sharing:  # not in the paper
+                codes = run.transformer.codes
+                return {"paint": _shared_paint_loss(predict, cells, text, config, codes)}
+            return {"paint": paint_loss(predict, cells, text, config)}
+
         features = cached([examples.files[i] for i in indices], "features").to(run.device)
-        losses = _next_word_losses if task == "next words" else caption_losses
-        likelihood, unlikelihood = losses(partial(model, task=task), features, text, config)
-        name = "next_word" if task == "next words" else "caption"
-        return {name: likelihood, "unlikelihood": config.unlikelihood * unlikelihood}
+        if task == "next words":  # not in the paper
+            likelihood, unlikelihood = _next_word_losses(predict, features, text, config)
+            return {"next_word": likelihood, "unlikelihood": config.unlikelihood * unlikelihood}
+        likelihood, unlikelihood = caption_losses(predict, features, text, config)
+        return {"caption": likelihood, "unlikelihood": config.unlikelihood * unlikelihood}
 
 
 def train_transformer(run: Run, train: Examples, val: Examples, compile: bool = False) -> None:

@@ -63,6 +63,15 @@ def test_guidance_favours_what_the_prompt_adds(guidance, token):
     assert [text.shape[1] for _, text in unprompted.shown] == [0] * 4 * bool(guidance)
 
 
+@pytest.mark.parametrize(("composition", "middle"), [(0.0, 3), (0.4, 3), (0.7, 4)])
+def test_composition_favours_a_token_where_it_is_likelier_than_elsewhere(composition, middle):
+    """Token 3 leads token 4 by 3, but in one cell by 1, which is 2 * 63 / 64 less than usual."""
+    model = Script([3] * 64, [3] * 64)
+    model.logits[27, 4] = 2
+    cells = paint(model, None, composition=composition)[-1]
+    assert cells.tolist() == [3] * 27 + [middle] + [3] * 36
+
+
 def test_sampled_cells_settle_on_the_cosine_schedule():
     steps = paint(Script([3] * 64, [1] * 64), None, paint_temperature=1.0)
     assert (steps == MASK).sum(1).tolist() == [59, 45, 24, 0]  # 64 cos(22.5, 45, 67.5 degrees)

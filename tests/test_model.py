@@ -6,7 +6,15 @@ import torch
 from torch import nn
 
 from config import Config
-from model import Transformer, caption_losses, paint_loss, pca, random_mask, unlikelihood
+from model import (
+    Transformer,
+    _shared_paint_loss,
+    caption_losses,
+    paint_loss,
+    pca,
+    random_mask,
+    unlikelihood,
+)
 from text import MASK, PAD
 
 CONFIG = Config(
@@ -297,6 +305,6 @@ def test_cell_sharing_gives_that_share_of_the_target_to_the_nearest_tokens():
     codes = torch.tensor([[0.0], [1.0], [-1.0], [5.0]])
     config = replace(CONFIG, cell_sharing=0.4, smoothing=0.2)
     cell = torch.zeros(1, 1, dtype=torch.long)
-    paint_loss(lambda *_: logits, cell, torch.full((1, 1, 6), 5), config, codes).backward()
+    _shared_paint_loss(lambda *_: logits, cell, torch.full((1, 1, 6), 5), config, codes).backward()
     target = logits.softmax(1) - logits.grad  # the gradient of cross-entropy is p - target
     assert target[0].tolist() == pytest.approx([0.6, 0.2, 0.2, 0], abs=1e-5)
