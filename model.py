@@ -31,7 +31,7 @@ _PLACE_NORM = 0.7  # where a token is starts a little quieter than what it is, w
 _LEAST_MASKED = 0.1  # the authors mask at least this share of a caption
 _UNPROMPTED = 0.1  # share of paintings trained with no caption, which guidance needs
 _SHARING_REACH = 0.3  # at twice the nearest token's squared distance, a thirtieth of its share
-_OWN_WORDS_SPARED = 8  # the commonest: pushed from its own first "a", a caption drops its second
+_OWN_WORDS_SPARED = 8  # a caption needs this many of the commonest words, such as "a", twice
 _LEAST_SPREAD = 0.1  # of the channels' mean spread, so that a near-dead one is not blown up
 _TINY = 1e-6  # keeps a logarithm or a division finite
 
@@ -424,9 +424,10 @@ def _next_word_losses(
     photo, caption, place = written.nonzero(as_tuple=True)  # each (M,)
     tokens = text[photo].flatten(1)  # (M, N * L)
     index = torch.arange(tokens.shape[1], device=text.device)
-    first = (caption * text.shape[2])[:, None]  # where the word's own caption starts
-    is_needed_again = (index >= first) & (tokens < len(SPECIAL) + _OWN_WORDS_SPARED)
-    used = tokens.masked_fill((index >= first + place[:, None]) | is_needed_again, PAD)
+    own_start = (caption * text.shape[2])[:, None]
+    is_to_come = index >= own_start + place[:, None]
+    is_own_and_common = (index >= own_start) & (tokens < len(SPECIAL) + _OWN_WORDS_SPARED)
+    used = tokens.masked_fill(is_to_come | is_own_and_common, PAD)
     return _word_losses(model(features, text).float(), text[written], used, config)
 
 

@@ -29,14 +29,14 @@ def _has_gap(text: Tensor) -> Tensor:
 
 
 def _no_looking_ahead(barred: Tensor, text: Tensor, start: int) -> Tensor:
-    """Causal attention: in `barred`, whose first row is token `start`, bar each word's later words.
+    """Causal attention: a word may not look at later words. Row 0 of `barred` is token `start`.
 
     A caption with a gap is spared, since the words after a blank help to fill it.
     """
-    captions = (~_has_gap(text)).repeat_interleave(1 + text.shape[2], dim=1)
-    causal = F.pad(captions, (barred.shape[3] - captions.shape[1], 0))  # (B, T); the photo is not
-    ahead = torch.ones_like(barred[0, 0], dtype=torch.bool).triu(1 + start)
-    return barred.masked_fill(ahead & causal[:, None, start:, None], -torch.inf)
+    in_order = (~_has_gap(text)).repeat_interleave(1 + text.shape[2], dim=1)  # for each token
+    in_order = F.pad(in_order, (barred.shape[3] - in_order.shape[1], 0))  # the photo's are not
+    is_later = torch.ones_like(barred[0, 0], dtype=torch.bool).triu(1 + start)
+    return barred.masked_fill(is_later & in_order[:, None, start:, None], -torch.inf)
 
 
 def _predict_five_at_once(
@@ -91,29 +91,31 @@ class _KVCache:
             return model.predict_words(features, text)
         span = 1 + text.shape[2]
         sizes = [_PHOTO] + [span] * text.shape[1]
-        last = sum(sizes[:-1])  # where the last caption starts
-        asked = text[:, -1:] == MASK
-        by_word = model.config.attention == "causal" and not _has_gap(text[:, -1:]).any()
+        before_last = sum(sizes[:-1])
+        blanks = text[:, -1:] == MASK
 
-        places = range(span)  # those of the last caption that have to be run
-        if by_word and asked.any():
-            blanks = asked.nonzero()[:, 2]
-            places = range(int(blanks.min()), int(blanks.max()) + 1)
-        self._keep(min(self._unchanged(text, by_word), last + places.start))
-        start = self._tokens()
-        end = last + places.stop
+        # The places of the last caption to run. Word by word, those of the blanks are enough.
+        is_causal = model.config.attention == "causal"
+        by_word = is_causal and bool(blanks.any()) and not _has_gap(text[:, -1:]).any()
+        places = range(span)
+        if by_word:
+            asked = blanks.nonzero()[:, 2]
+            places = range(int(asked.min()), int(asked.max()) + 1)
 
-        x = model.embed_text(text)[:, max(0, start - _PHOTO) : end - _PHOTO]
-        if not start:
-            x = torch.cat([model.embed_features(features), x], dim=1)
+        # Forget what has changed, and run what is then missing.
+        self._keep(min(self._unchanged(text, by_word), before_last + places.start))
+        cached = self._tokens()
+        needed = before_last + places.stop
+        x = self._embed_from(cached, features, text)
         shown = F.pad((text != PAD).any(2), (1, 0), value=True)
-        barred = model._attention_mask(sizes, shown, text, start)
-        x = self._run(x, barred[:, :, : end - start, :end])
+        barred = model._attention_mask(sizes, shown, text, cached)
+        x = self._run(x[:, : needed - cached], barred[:, :, : needed - cached, :needed])
         self.text = text
-        if not by_word:
-            self._keep(last)
-        x = F.pad(x[:, -len(places) :], (0, 0, places.start, span - places.stop))
-        return model._word_logits(x[:, None], asked)
+        if not by_word:  # its words have seen each other, and will change when one does
+            self._keep(before_last)
+
+        caption = F.pad(x[:, -len(places) :], (0, 0, places.start, span - places.stop))
+        return model._word_logits(caption[:, None], blanks)
 
     def predict_cells(self, cells: Tensor, text: Tensor) -> Tensor:
         model = self.model
@@ -131,20 +133,28 @@ class _KVCache:
     def _unchanged(self, text: Tensor, by_word: bool) -> int:
         """How many tokens are as they were in the last call: word by word, or in whole captions."""
         span = 1 + text.shape[2]
-        if self.text is None:  # the caller brought the layers, and answers for whole captions
+        if self.text is None:  # a list from release 0.1, whose whole captions are trusted
             return _PHOTO + span * (max(0, self._tokens() - _PHOTO) // span)
         if len(self.text) != len(text):  # some of the photos are being captioned again
             return 0
         both = min(self.text.shape[1], text.shape[1])
         same = (self.text[:, :both] == text[:, :both]).all(0)  # (N, L)
-        count = int(F.pad(same, (1, 0), value=True).flatten().cumprod(0).sum())
-        return _PHOTO + (count if by_word else count - count % span)
+        same = F.pad(same, (1, 0), value=True).flatten()  # a [SEP] never changes
+        leading = int(same.cumprod(0).sum())
+        return _PHOTO + (leading if by_word else leading - leading % span)
+
+    def _embed_from(self, token: int, features: Tensor, text: Tensor) -> Tensor:
+        """The sequence from that token on."""
+        if not token:
+            return torch.cat([self.model.embed_features(features), self.model.embed_text(text)], 1)
+        caption, place = divmod(token - _PHOTO, 1 + text.shape[2])
+        return self.model._embed_captions(text[:, caption:], caption).flatten(1, 2)[:, place:]
 
     def _tokens(self) -> int:
         return self.layers[0].shape[3] if self.layers else 0
 
     def _keep(self, tokens: int) -> None:
-        self.layers[:] = [layer[:, :, :, :tokens] for layer in self.layers]
+        self.layers[:] = [layer[:, :, :, :tokens] for layer in self.layers if tokens]
 
     def _run(self, x: Tensor, barred: Tensor) -> Tensor:
         """Run tokens that follow the cached ones, and cache them too."""

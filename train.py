@@ -62,7 +62,7 @@ _MAX_GRADIENT_NORM = 1.0  # the authors'
 _EMA_RATE = 0.002  # the generator's average spans about 500 steps ...
 _EMA_START = 20  # ... or, early on, the last twentieth of the steps so far
 _STANDARDISING_PHOTOS = 200  # enough for each channel's mean and spread
-# Not in the paper. Next words teach good English; its masks, to fill gaps and to guess ahead.
+# With causal attention, two captioning steps in three predict next words (not in the paper).
 _CAUSAL_TASKS = ["i2t", "next words", "next words"]
 _VALIDATIONS = 10  # in a run, and no fewer steps apart than this
 _VALIDATION_PHOTOS = 200  # enough for a curve
@@ -226,7 +226,10 @@ def _tasks_in_turn(config: Config) -> list[str]:
     captioning = _CAUSAL_TASKS if config.attention == "causal" else ["i2t"]
     if config.task == "i2t":
         return captioning
-    return [task for each in captioning for task in [each] * (config.paint_every - 1) + ["t2i"]]
+    tasks = []
+    for task in captioning:
+        tasks += [task] * (config.paint_every - 1) + ["t2i"]
+    return tasks
 
 
 def _warmup_then_cosine(step: int, steps: int) -> float:
@@ -419,6 +422,8 @@ def plan(args: argparse.Namespace) -> tuple[Path, Config, Dataset]:
         parent._require_trained()
         _require_kept(parent.folder, parent.config, given, set(INHERITED))
         config = replace(_to_fine_tune(parent.config), **given)
+        if (config.attention == "causal") != (parent.config.attention == "causal"):
+            note(f"{parent.folder} has {parent.config.attention} attention, and must relearn words")
         if parent.generator:  # its visual tokens stay, so it still paints them
             lengths["gan_steps"] = 0
             config = replace(config, gan_steps=given.get("gan_steps", 0))

@@ -73,6 +73,19 @@ def test_the_cache_gives_the_models_logits_at_every_pass_of_decoding(attention, 
     assert len(passes) > 2 * 7
 
 
+@pytest.mark.parametrize("attention", ["one-way", "causal"])
+def test_the_cache_follows_when_some_of_the_photos_are_captioned_again(attention):
+    model, features, _, text = make(replace(CONFIG, attention=attention))
+    text = text[:, :2]
+    cache = _KVCache(model)
+    for rows, settled in [([0, 1, 2], 4), ([0, 1, 2], 0), ([0, 2], 0), ([0, 2], 1), ([0, 1, 2], 2)]:
+        state = text[rows]
+        state[:, -1, settled:] = MASK
+        torch.testing.assert_close(
+            cache.predict_words(features[rows], state), model.predict_words(features[rows], state)
+        )
+
+
 def test_from_the_left_a_causal_pass_runs_one_token():
     config = replace(CAUSAL, order="left", caption_steps=6)
     model, features, _, text = make(config)
