@@ -161,8 +161,10 @@ _LAPTOP = replace(
     gan_steps=8000,
     order="left",
     caption_steps=16,
-    diversity=0.4,
-    fluency=0.3,
+    diversity=0.1,  # enough, with its retries, for five different captions; more makes them false
+    fluency=0.0,  # it trades a caption's last words for a familiar phrase
+    grounding=0.0,  # it forces in nouns: "playing inflatable pool"
+    composition=1.5,  # at 0 a skier is all snow; above this a person grows into a blob
 )
 PRESETS = {
     "scenes": replace(

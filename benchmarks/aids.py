@@ -13,6 +13,7 @@ from run_folder import SHIPPED, load_run
 
 _KEYS = ("words", "div1", "div2", "cider_best", "cider_avg", "flawed")
 _AIDS = ("diversity", "grounding", "fluency")
+_PHOTOS = 200  # of the validation split
 
 
 @command()
@@ -29,7 +30,7 @@ def main() -> None:
         amount = getattr(run.config, aid) or getattr(Config(), aid)  # one that is off is tried too
         runs[f"with `--{aid} {amount:g}` alone"] = tuned(plain, **{aid: amount})
     runs["the run's defaults"] = run
-    _score_table(runs, load_dataset(Config(data=args.data))["val"], _KEYS)
+    _score_table(runs, load_dataset(Config(data=args.data))["val"][:_PHOTOS], _KEYS)
 
 
 if __name__ == "__main__":
