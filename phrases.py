@@ -113,6 +113,8 @@ def _fill_caption(
     against = bonus.clamp(max=0) - config.diversity * uses
     bias = bias + against[:, None]
     if not (config.grounding or config.fluency):
+        if config.diversity and config.order == "left":
+            model = _without_loops(model, phrases)
         return decode._fill_caption(model, features, history, start, bias, config)
 
     def predict(words: Tensor, progress: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -131,6 +133,20 @@ def _fill_caption(
         return guess, confidence, _words_to_mask(start, guess, progress)
 
     return _fill_words(predict, start, config, ahead=True)
+
+
+def _without_loops(model: _Model, phrases: "Phrases") -> _Model:
+    """From the left, a small model loops: "a bed and a bed". So a caption's own words count too."""
+    is_uncommon = torch.from_numpy(phrases.frequency < _UNCOMMON)  # (V,)
+
+    def predict(features: Tensor, text: Tensor) -> Tensor:
+        logits = model(features, text)  # (M, V)
+        words = text[:, -1]
+        photo = (words == MASK).nonzero()[:, 0]  # of each blank
+        said = torch.zeros_like(logits).scatter(1, words[photo].clamp(min=PAD), 1)
+        return logits - _TWICE * said * is_uncommon.to(logits.device)
+
+    return predict
 
 
 def _favour_lacking_words(scores: Tensor, words: Tensor, bonus: Tensor) -> Tensor:

@@ -35,6 +35,13 @@ def test_a_word_gives_way_once_its_uses_cost_more_than_its_lead():
     assert write(model, 3, diversity=1.0).tolist() == [[3, 4, 5, 6], [7, 4, 5, 6], [3, 8, 5, 6]]
 
 
+def test_from_the_left_a_caption_repeats_a_common_word_and_not_an_uncommon_one():
+    model = Script([3, 5, 3, 5], [9, 9, 9, 9])
+    model.logits[2:, 6] = 8
+    assert write(model, 1, order="left").tolist() == [[3, 5, 3, 5]]
+    assert write(model, 1, order="left", diversity=0.1).tolist() == [[3, 5, 3, 6]]
+
+
 def test_a_repeated_caption_is_written_again():
     assert len(write(Script([3, 4, 5, 6], [2] * 4), 5, diversity=1e-3).unique(dim=0)) == 5
 
