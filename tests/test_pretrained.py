@@ -37,12 +37,9 @@ def test_it_paints_grass_green_the_sea_blue_green_snow_bright_and_night_dark(run
     assert colour(run, "a dog runs on the grass").argmax() == 1
     red, green, blue = colour(run, "a surfer rides a wave in the ocean")
     assert red + 5 < min(green, blue)
-    assert (
-        colour(run, "a skier in the snow").mean()
-        > 140
-        > 80
-        > colour(run, "a crowd of people at night").mean()
-    )
+    ground = (0, 32, 64, 64)  # behind a skier there may be dark trees
+    assert colour(run, "a skier in the snow", ground).mean() > 140
+    assert colour(run, "a crowd of people at night").mean() < 80
 
 
 def test_the_light_one_is_as_small_and_its_sea_as_blue_as_when_it_was_released():
