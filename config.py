@@ -123,13 +123,13 @@ class Config:
             raise InputError(f"--width {self.width} must be a multiple of --heads {self.heads}")
 
     @property
-    def _side(self) -> int:
+    def side(self) -> int:
         """Side of the photo as the backbone reads it."""
         return _SIGLIP_SIZE if self.backbone == "siglip" else self.photo_size
 
 
 # The paper's decoding: none of the aids in phrases.py.
-_PLAIN: dict[str, Any] = {
+PLAIN: dict[str, Any] = {
     "diversity": 0.0,
     "fluency": 0.0,
     "grounding": 0.0,
@@ -245,7 +245,7 @@ PRESETS = {
         generator_rate=4e-4,
         discriminator_rate=1e-4,
         caption_steps=20,
-        **_PLAIN,
+        **PLAIN,
     ),
 }
 
@@ -254,7 +254,7 @@ INHERITED = (
     *("backbone", "weights", "photo_size", "clusters", "pixel_weight", "bert", "length"),
     *("layers", "width", "heads", "picture_size", "gan_width", "standardise", "colour_weight"),
 )
-_NAMED_WEIGHTS = ("imagenet", "coco", "random")  # any other --weights is a file
+NAMED_WEIGHTS = ("imagenet", "coco", "random")  # any other --weights is a file
 
 # The sections of --help. A newcomer needs only the first, which train.py's own flags join.
 _SECTIONS = {
@@ -317,7 +317,7 @@ def chosen_settings(args: argparse.Namespace) -> tuple[Config, dict[str, Any]]:
     values = {entry.name: getattr(args, entry.name, None) for entry in fields(Config)}
     given = {name: value for name, value in values.items() if value is not None}
     paths = ["data", "images", "init"]
-    if args.weights not in _NAMED_WEIGHTS:
+    if args.weights not in NAMED_WEIGHTS:
         paths.append("weights")
     for name in paths:
         if given.get(name):
@@ -353,4 +353,4 @@ def _with_decoding_flags(config: Config, args: argparse.Namespace, task: str) ->
     if task != "i2t":
         flags |= {"paint_steps": args.steps, "paint_temperature": args.temperature}
     given = {name: value for name, value in flags.items() if value is not None}
-    return replace(config, **(_PLAIN | given if args.plain else given))
+    return replace(config, **(PLAIN | given if args.plain else given))

@@ -129,7 +129,7 @@ def _best_device() -> str:
     return "cpu"
 
 
-def _shell_line(words: list[str]) -> str:
+def shell_line(words: list[str]) -> str:
     """A command for the user to paste, quoted for this platform's shell."""
     if sys.platform == "win32":
         return " ".join(map(_windows_word, words))
@@ -147,13 +147,13 @@ def _windows_word(word: str) -> str:
     return '"' + word.replace('"', '""') + '"'
 
 
-def _has_bfloat16(device: torch.device) -> bool:
+def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-def _mixed_precision(device: torch.device) -> torch.autocast:
+def mixed_precision(device: torch.device) -> torch.autocast:
     """bfloat16 where the hardware has it. It has float32's range, so no loss scaling is needed."""
     kind = "cuda" if device.type == "cuda" else "cpu"
-    return torch.autocast(kind, torch.bfloat16, enabled=_has_bfloat16(device))
+    return torch.autocast(kind, torch.bfloat16, enabled=has_bfloat16(device))

@@ -15,9 +15,16 @@ from torch import Tensor
 import scenes
 from config import CAPTIONS, Config
 from console import RANK, WORLD_SIZE
-from files import _captions, _datasets, _folders, _layouts, _records, _search, _splits, _tables
-from files._datasets import Dataset  # the photos of "train", "val" and "test"
-from files._records import Photo  # a name, its captions and its file
+from files import captions as _captions
+from files import datasets as _datasets
+from files import folders as _folders
+from files import layouts as _layouts
+from files import records as _records
+from files import search as _search
+from files import splits as _splits
+from files import tables as _tables
+from files.datasets import Dataset  # the photos of "train", "val" and "test"
+from files.records import Photo  # a name, its captions and its file
 from text import pad
 
 HELD_OUT = 0.05  # of the training photos, for each split that a dataset lacks
@@ -41,7 +48,7 @@ def _load(path: Path, images: str = "") -> Dataset:
 
 def _scenes(split: str, config: Config) -> list[Photo]:
     drawn = split == "train" and not config.format_1
-    describe = scenes._drawn_captions if drawn else scenes.captions_of
+    describe = scenes.drawn_captions if drawn else scenes.captions_of
     numbers = scenes.SPLITS[split][: config.limit or None]
     return [Photo(str(n), describe(n), split, path=scenes.scene_file(n)) for n in numbers]
 

@@ -25,11 +25,12 @@ import figures
 import metrics
 import sample
 from config import CAPTIONS, CELLS, MASK, Config, _add_decoding_flags, _with_decoding_flags
-from console import InputError, Parser, _shell_line, command, note, number
+from console import InputError, Parser, command, note, number, shell_line
 from data import SPLITS, Photo, load_dataset
 from decode import Noise
 from features import cached, extract
-from files import _outputs, open_photo, to_image, write_image
+from files import open_photo, to_image, write_image
+from files import outputs as _outputs
 from run_folder import SHIPPED, Run, load_run
 from scenes import make_scene
 from text import pad
@@ -71,7 +72,7 @@ def evaluate(run: Run, photos: list[Photo], network: str | None = None) -> dict[
 
 
 def _measure(run: Run, photos: list[Photo], network: str | None = None, seed: int = 0) -> _Result:
-    photos, files = extract(photos, run.config, run.device, run._download_advice)
+    photos, files = extract(photos, run.config, run.device, run.download_advice)
     if not photos:
         raise InputError(f"{run.config.data}: no readable photo is in this split")
     result = _Result(str(run.folder), photos)
@@ -115,7 +116,7 @@ def _score_captions(run: Run, files: list[Path], seed: int, result: _Result) -> 
         scenes = [make_scene(int(photo.name)) for photo in result.photos]
         pairs = list(zip(scenes, captions, strict=True))
         scores["true_captions"] = [100 * fmean(map(scene.is_true, five)) for scene, five in pairs]
-        scores["objects_named"] = [scene._objects_named(five) for scene, five in pairs]
+        scores["objects_named"] = [scene.objects_named(five) for scene, five in pairs]
     result.per_photo |= {key: np.array(values) for key, values in scores.items()}
 
 
@@ -258,7 +259,7 @@ def _print_table(records: list[dict]) -> None:
     columns = []
     for record in records:
         columns.append(
-            [record["run"], *(metrics._as_text(key, record.get(key, "")) for key in keys)]
+            [record["run"], *(metrics.as_text(key, record.get(key, "")) for key in keys)]
         )
         if "differences" in record:
             cells = (_difference_cell(key, record["differences"].get(key)) for key in keys)
@@ -274,11 +275,11 @@ def _print_table(records: list[dict]) -> None:
 def _difference_cell(key: str, difference: dict | None) -> str:
     if difference is None:
         return ""
-    value = metrics._as_text(key, difference["value"], sign="+")
+    value = metrics.as_text(key, difference["value"], sign="+")
     if difference["interval"] is None:
         return f"{value} [too few photos]"
     low, high = difference["interval"]
-    ends = ", ".join(metrics._as_text(key, end, sign="+") for end in (low, high))
+    ends = ", ".join(metrics.as_text(key, end, sign="+") for end in (low, high))
     doubt = "?" if low <= 0 <= high else " "
     return f"{value} [{ends}]{doubt}"
 
@@ -296,7 +297,7 @@ def _sheet(results: list[_Result], photos: int = _ON_SHEET) -> Image.Image:
         for count, pictures in result.paintings.items():
             columns.append([to_image(picture / 255) for picture in pictures[:photos]])
             headings.append(f"{result.name} paints, from {count} of the true captions")
-    return figures._sheet([list(row) for row in zip(*columns, strict=True)], headings)
+    return figures.sheet([list(row) for row in zip(*columns, strict=True)], headings)
 
 
 def _save(folder: Path, results: list[_Result], records: list[dict]) -> None:
@@ -342,9 +343,9 @@ def report(run: Run, photos: list[Photo], kind: str) -> None:
     script = ["thousand-words-sample"] if installed else ["python", "sample.py"]
     script += ["--run", str(run.folder)]
     if task != "t2i":
-        print(" ", _shell_line([*script, "--image", str(photo.path)]))
+        print(" ", shell_line([*script, "--image", str(photo.path)]))
     if task != "i2t":
-        print(" ", _shell_line([*script, "--text", *prompts[:3], "--out", "painting.png"]))
+        print(" ", shell_line([*script, "--text", *prompts[:3], "--out", "painting.png"]))
 
 
 def _parent_as_child(run: Run) -> Run:

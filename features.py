@@ -18,15 +18,15 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torchvision.transforms.functional import normalize
 from tqdm import tqdm
 
+from borrowed.siglip import SigLIP
 from config import CELLS, GRID, PATCH, Config, add_settings, chosen_settings
 from console import RANK, WORLD_SIZE, InputError, Parser, choose_device, command, note
 from files import open_photos, to_pixels
-from files._cache import cache_files, cached, is_whole, write_tensors
-from files._cache import digest as digest
-from files._downloads import TRAINING_ADVICE
-from files._weights import load_resnet
-from files._weights import read_weights as read_weights
-from siglip import _SigLIP
+from files.cache import cache_files, cached, is_whole, write_tensors
+from files.cache import digest as digest
+from files.downloads import TRAINING_ADVICE
+from files.weights import load_resnet
+from files.weights import read_weights as read_weights
 
 if TYPE_CHECKING:
     from data import Photo
@@ -94,10 +94,10 @@ def _fold_batch_norms(resnet: nn.Module) -> None:
 
 def grid_backbone(
     config: Config, device: torch.device, advice: str = TRAINING_ADVICE
-) -> Backbone | _SigLIP:
+) -> Backbone | SigLIP:
     """The run's backbone. `advice` says what to do if its weights cannot be downloaded."""
     if config.backbone == "siglip":
-        return _SigLIP(config.weights, device, advice)
+        return SigLIP(config.weights, device, advice)
     depth = _DEPTH_OF_8X8[config.photo_size]
     return Backbone(config.backbone, config.weights, depth, advice).to(device)
 
@@ -198,10 +198,10 @@ class Codebook:
         for start in tqdm(range(0, len(files), _PHOTOS), "tokens", disable=RANK > 0, delay=2):
             batch = slice(start, start + _PHOTOS)
             features = cached(files[batch], "features")
-            ids[batch] = on_device._quantize(features, cached(files[batch], "pixels"))
+            ids[batch] = on_device.quantize(features, cached(files[batch], "pixels"))
         return ids
 
-    def _quantize(self, features: Tensor, pictures: Tensor) -> Tensor:
+    def quantize(self, features: Tensor, pictures: Tensor) -> Tensor:
         """Each cell's nearest centroid: (B, 64, F) and (B, 3, S, S) from 0 to 1 -> (B, 64)."""
         pixels = self.pixel_scale * _vivid(cell_pixels(pictures), self.colour_scale)
         points = torch.cat([features[:, -CELLS:], pixels], dim=2).flatten(0, 1)
@@ -241,13 +241,13 @@ def extract(
     return readable, [files[photo.path] for photo in readable]
 
 
-def _fill_cache(files: dict[Path, Path], backbone: Backbone | _SigLIP, config: Config) -> None:
+def _fill_cache(files: dict[Path, Path], backbone: Backbone | SigLIP, config: Config) -> None:
     paths = list(files)
     for start in tqdm(range(0, len(paths), _PHOTOS), "features", disable=RANK > 0):
         large = {}
         small = {}
         for path, image in open_photos(paths[start : start + _PHOTOS]):
-            large[path] = to_pixels(image, config._side)
+            large[path] = to_pixels(image, config.side)
             small[path] = to_pixels(image, config.picture_size)
         if not large:
             continue

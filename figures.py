@@ -17,9 +17,9 @@ from torch import Tensor
 
 from config import GRID, MASK
 from files import to_image
-from files._fonts import font_runs
+from files.fonts import font_runs
 from gan import mosaic
-from text import _CHARACTER, _MARKS, _UNSPACED
+from text import CHARACTER, MARKS, UNSPACED
 
 # All sizes are in pixels.
 SIDE = 256  # of a photo in a figure
@@ -40,7 +40,7 @@ _INDENT = "     "  # shows that a line goes on with the caption above
 # is too long for the narrowest column.
 _LONGEST_UNBROKEN = 16
 _UNBROKEN = re.compile(
-    rf"(?:{_CHARACTER.pattern}|(?:[^ {_UNSPACED}][{_MARKS}]*){{1,{_LONGEST_UNBROKEN}}}) *"
+    rf"(?:{CHARACTER.pattern}|(?:[^ {UNSPACED}][{MARKS}]*){{1,{_LONGEST_UNBROKEN}}}) *"
 )
 
 
@@ -140,13 +140,13 @@ def curves(log: Path) -> Image.Image:
     return plot(f"{stage} losses by step", lines)
 
 
-def _titled(title: str, image: Image.Image) -> Image.Image:
+def titled(title: str, image: Image.Image) -> Image.Image:
     """A heading over a picture."""
     heading = _heading(title, image.width)
     return _table([[heading], [image.convert("RGB")]], gap=0)
 
 
-def _sheet(rows: list[list[Image.Image | list[str]]], headings: Sequence[str] = ()) -> Image.Image:
+def sheet(rows: list[list[Image.Image | list[str]]], headings: Sequence[str] = ()) -> Image.Image:
     """A table in which each cell is a picture or some lines of text."""
     cells = [[_cell(content) for content in contents] for contents in rows]
     if headings:

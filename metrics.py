@@ -28,8 +28,8 @@ from tqdm import tqdm
 from console import InputError, Parser, choose_device, command, failing_as, note
 from features import Backbone, read_weights
 from files import open_photos, to_pixels
-from files._scoring import picture_sides, read_scored
-from text import _MARKS, _space_characters
+from files.scoring import picture_sides, read_scored
+from text import MARKS, space_characters
 
 _Gram = tuple[str, ...]  # n words in a row
 
@@ -279,7 +279,7 @@ ABBREVIATIONS = (
 )
 CLITIC = r"(?:n't|'(?:s|re|ve|ll|d|m))\b"
 ALNUM = r"[^\W_]"
-_REST = rf"(?:{ALNUM}|[{_MARKS}])*"  # of a word, after its first letter or digit
+_REST = rf"(?:{ALNUM}|[{MARKS}])*"  # of a word, after its first letter or digit
 _WORD = ALNUM + _REST
 _AMPERSAND = "\ue000"  # stands for the & of AT&T. It is a private character, so no text has it
 _MOST_GROUPS = 16  # of "1,000,000-ton". Without a bound, "a,b,c,..." would take quadratic time
@@ -312,7 +312,7 @@ def ptb_tokenize(caption: str) -> list[str]:
     caption = unicodedata.normalize("NFC", caption).replace("&amp;", "&")
     caption = re.sub(r"(?<=[A-Z])&(?=[A-Z])", _AMPERSAND, caption)
     caption = caption.lower().translate(PTB_SPELLING)
-    tokens = PTB_TOKEN.findall(_space_characters(caption))
+    tokens = PTB_TOKEN.findall(space_characters(caption))
     return [token.replace(_AMPERSAND, "&") for token in tokens if not _is_punctuation(token)]
 
 
@@ -391,10 +391,10 @@ def print_scores(scores: dict, as_json: bool) -> None:
         print(json.dumps(scores))
         return
     for key, value in scores.items():
-        print(f"{LABELS[key]:<42}{_as_text(key, value):>12}")
+        print(f"{LABELS[key]:<42}{as_text(key, value):>12}")
 
 
-def _as_text(key: str, value: float | str, sign: str = "") -> str:
+def as_text(key: str, value: float | str, sign: str = "") -> str:
     decimals = 2 if key in _SMALL_SCORES else 1
     return f"{value:{sign}.{decimals}f}" if isinstance(value, float) else str(value)
 

@@ -21,14 +21,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from tqdm import tqdm
 
-from config import _NAMED_WEIGHTS, Config
+from borrowed.siglip import SigLIP
+from config import NAMED_WEIGHTS, Config
 from console import RANK, WORLD_SIZE, InputError, Parser, choose_device, command, failing_as, note
 from features import Backbone, Codebook, grid_backbone
 from files import write, write_tensors
 from gan import Generator
 from model import Transformer
 from phrases import Phrases
-from siglip import _SigLIP
 from text import Vocabulary
 
 FORMAT = 2
@@ -51,18 +51,18 @@ class Run:
     untrained: bool = False  # the Transformer has not taken a step in this run
 
     @cached_property
-    def backbone(self) -> Backbone | _SigLIP:
+    def backbone(self) -> Backbone | SigLIP:
         """Loaded on first use, so that painting downloads nothing."""
-        return grid_backbone(self.config, self.device, self._download_advice)
+        return grid_backbone(self.config, self.device, self.download_advice)
 
     @property
-    def _download_advice(self) -> str:
+    def download_advice(self) -> str:
         if self.config.backbone == "siglip":
             return "--run pretrained/resnet is a lighter model, which does not need SigLIP"
         return "this run reads photos with it, so try again with a network"
 
     def require(self, task: str) -> None:
-        self._require_trained()
+        self.require_trained()
         if self.config.task not in (task, "both"):
             verb = "caption" if task == "i2t" else "paint"
             raise InputError(
@@ -73,7 +73,7 @@ class Run:
                 f"{self.folder}: no generator.safetensors yet; finish it with train.py --resume"
             )
 
-    def _require_trained(self) -> None:
+    def require_trained(self) -> None:
         if self.untrained:
             raise InputError(
                 f"{self.folder}: untrained, since it stopped before its first checkpoint; "
@@ -121,7 +121,7 @@ def read_config(folder: Path) -> Config:
         config = Config(**saved["settings"])
         if saved["format"] == 1:  # for the settings that it lacks, Config's defaults are right
             config = replace(config, format_1=True)
-        if config.weights not in _NAMED_WEIGHTS:  # a file, which an exported run holds itself
+        if config.weights not in NAMED_WEIGHTS:  # a file, which an exported run holds itself
             config = replace(config, weights=os.path.abspath(folder / config.weights))
         return replace(config, more_data=tuple(config.more_data))
 
@@ -139,7 +139,7 @@ def save_run(run: Run, folder: Path, dtype: torch.dtype = torch.float32) -> None
     write_tensors(folder / "transformer.safetensors", weights, mark)
 
 
-def _find_run(folder: str | Path) -> Path:
+def find_run(folder: str | Path) -> Path:
     """`pretrained` names the shipped run from any working directory."""
     folder = Path(folder)
     if folder.parts[:1] == ("pretrained",) and not folder.exists():
@@ -149,7 +149,7 @@ def _find_run(folder: str | Path) -> Path:
 
 def load_run(folder: str | Path = SHIPPED, device: str | None = None) -> Run:
     """Open a run folder; by default the shipped model, on the best device here."""
-    folder = _find_run(folder)
+    folder = find_run(folder)
     where = choose_device(device)
     config = read_config(folder)
 
@@ -201,7 +201,7 @@ def require_empty(folder: Path, advice: str) -> None:
         raise InputError(f"{folder}: not empty, and a run is never overwritten; {advice}")
 
 
-def _require_checkpoints(folder: Path) -> None:
+def require_checkpoints(folder: Path) -> None:
     """Without its checkpoint a stage would begin at step 0, and replace the trained weights."""
     run = load_run(folder, "cpu")
     is_parents = run.config.init and not (folder / "generator.log.jsonl").exists()
@@ -214,7 +214,7 @@ def _require_checkpoints(folder: Path) -> None:
             )
 
 
-class _Checkpoint:
+class Checkpoint:
     """The state of one stage of training: its step, its log, and `parts`.
 
     `parts[name]` is the network that sampling loads.
@@ -306,14 +306,14 @@ class _Checkpoint:
             write(self.folder / f"{self.name}.log.jsonl", self.log.encode())
 
 
-def _seed_step(seed: int, step: int) -> None:
+def seed_step(seed: int, step: int) -> None:
     """Seeded by its number, a step does the same whether or not the run was interrupted."""
     torch.manual_seed((seed + 1) * _SEED_STRIDE + step * WORLD_SIZE + RANK)
 
 
 def _export(run: Run, destination: Path) -> None:
     """Others have other paths, so only their last names go with the run."""
-    run._require_trained()
+    run.require_trained()
     config = run.config
     if Path(config.weights).is_absolute():  # the run cannot read photos without that file
         copy = "backbone" + Path(config.weights).suffix
@@ -341,7 +341,7 @@ def main() -> None:
     print(f"{args.destination}: {size / 1e6:.1f} MB")
 
 
-class Stage(_Checkpoint):
+class Stage(Checkpoint):
     """Release 0.1's checkpoint, which restores, seeds and saves by itself."""
 
     def __init__(self, run: Run, name: str, steps: int, **parts: nn.Module | Optimizer) -> None:
@@ -351,7 +351,7 @@ class Stage(_Checkpoint):
 
     def __iter__(self) -> Iterator[int]:
         for step in self.steps_left():
-            _seed_step(self.seed, step)
+            seed_step(self.seed, step)
             yield step
             self.end_step()
 

@@ -44,7 +44,6 @@ from data import read_captions
 from decode import Noise
 from files import (
     MAX_PIXELS,
-    _outputs,
     find_photos,
     open_photo,
     to_image,
@@ -52,7 +51,8 @@ from files import (
     to_rgb,
     write_image,
 )
-from files._batches import photo_batches
+from files import outputs as _outputs
+from files.batches import photo_batches
 from model import Cache, _KVCache, _Model
 from run_folder import SHIPPED, Run, load_run, newest_run
 from text import pad
@@ -72,7 +72,7 @@ def caption(
     run: Run, image: Image.Image, n: int = 5, *, given: Sequence[str] = (), seed: int = 0
 ) -> list[str]:
     """`n` captions that differ from each other and from `given`, or `given`'s [MASK]s filled in."""
-    pixels = to_pixels(to_rgb(image), run.config._side)
+    pixels = to_pixels(to_rgb(image), run.config.side)
     return describe(run, [pixels], n, given, seed, trace=False)[0]
 
 
@@ -241,9 +241,9 @@ def _render(run: Run, cells: Tensor, dice: Noise) -> Tensor:
 
 def _photo_tokens(run: Run, image: Image.Image) -> Tensor:
     """A photo's own visual tokens, (1, 64)."""
-    features = run.backbone.grid(to_pixels(image, run.config._side)[None]).float().cpu()
+    features = run.backbone.grid(to_pixels(image, run.config.side)[None]).float().cpu()
     picture = to_pixels(image, run.config.picture_size)[None] / 255
-    return run.codebook._quantize(features, picture).to(run.device)
+    return run.codebook.quantize(features, picture).to(run.device)
 
 
 def _mask_box(cells: Tensor, box: Sequence[float]) -> Tensor:
@@ -300,7 +300,7 @@ def caption_files(run: Run, args: argparse.Namespace) -> None:
         open_photo(files[0])  # if it cannot be read, that is the error
 
     records = []
-    for paths, pixels in photo_batches(files, run.config._side):
+    for paths, pixels in photo_batches(files, run.config.side):
         features = run.backbone.grid(pixels).float()
         captions = _describe(run, features, args.n or CAPTIONS, args.text, args.seed, args.trace)
         confidence = _confidence(run, features, captions).tolist()
@@ -340,7 +340,7 @@ def _contact_sheet(records: list[dict]) -> Image.Image:
         photo.thumbnail((figures.SIDE, figures.SIDE))
         pairs = zip(record["confidence"], record["captions"], strict=True)
         rows.append([photo, [f"{value:.2f}  {text}" for value, text in pairs], [path.name]])
-    return figures._sheet(rows, ["photo", "confidence and caption", "file"])
+    return figures.sheet(rows, ["photo", "confidence and caption", "file"])
 
 
 def _enlarged(picture: Tensor, args: argparse.Namespace) -> Image.Image:

@@ -59,9 +59,9 @@ class Scene:
 
     def is_true(self, caption: str) -> bool:
         """Strict: a caption that is not word for word one of the phrases counts as false."""
-        return self._objects_named([caption]) > 0
+        return self.objects_named([caption]) > 0
 
-    def _objects_named(self, captions: list[str]) -> int:
+    def objects_named(self, captions: list[str]) -> int:
         """How many of the objects have a true caption."""
         return sum(
             any(self.describe(place, phrase) in captions for phrase in PHRASES)
@@ -97,7 +97,7 @@ def _by_salience(scene: Scene) -> list[str]:
     return sorted(scene.objects, key=lambda place: -math.dist(PLACES[place], PLACES[empty]))
 
 
-def _drawn_captions(number: int) -> list[str]:
+def drawn_captions(number: int) -> list[str]:
     """What training sees. As people do, each writer works alone, and most say the obvious."""
     scene = make_scene(number)
     rng = random.Random(f"drawn {number}")

@@ -34,7 +34,7 @@ _LONGEST_WORD = 100  # as in BERT: the search for pieces is quadratic, so longer
 
 def split_words(caption: str) -> list[str]:
     """Lower-case words without punctuation, so that no caption can spell a special token."""
-    caption = _space_characters(_normalize(caption))
+    caption = space_characters(_normalize(caption))
     return _WORD.findall(caption)
 
 
@@ -155,29 +155,29 @@ def _mark_ranges() -> str:
 
 # `\w` leaves out what belongs to the letter before it: marks, such as the vowel signs of Hindi and
 # Thai, and the two joiners, which shape letters in Persian and in the Indic scripts.
-_MARKS = _mark_ranges()
-_MARKS += "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"
-_MARKS += "\U000e0100-\U000e01ef"  # these choose among the forms of a Chinese character
+MARKS = _mark_ranges()
+MARKS += "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"
+MARKS += "\U000e0100-\U000e01ef"  # these choose among the forms of a Chinese character
 
-_WORD = re.compile(rf"\w[\w{_MARKS}]*(?:['-]\w[\w{_MARKS}]*)*")  # "t-shirt" and "man's" are one
+_WORD = re.compile(rf"\w[\w{MARKS}]*(?:['-]\w[\w{MARKS}]*)*")  # "t-shirt" and "man's" are one
 _FORMAT_1_WORD = re.compile(r"\w+(?:['-]\w+)*")
 
 # These scripts put no spaces between words. Finding the words would take a dictionary, so each
 # character, with its marks, counts as one.
-_UNSPACED = (
+UNSPACED = (
     "\u0e00-\u0eff"  # Thai and Lao
     "\u1000-\u109f\ua9e0-\ua9ff\uaa60-\uaa7f"  # Myanmar
     "\u1780-\u17ff"  # Khmer
     "\u3040-\u30ff\u31f0-\u31ff\uff66-\uff9f"  # Japanese kana
     "\u3005-\u3007\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"  # Chinese characters
 )
-_CHARACTER = re.compile(f"[{_UNSPACED}][{_MARKS}]*")
-_SPACED_CHARACTER = re.compile(f" ?({_CHARACTER.pattern}) ?")
+CHARACTER = re.compile(f"[{UNSPACED}][{MARKS}]*")
+_SPACED_CHARACTER = re.compile(f" ?({CHARACTER.pattern}) ?")
 
 
-def _space_characters(caption: str) -> str:
+def space_characters(caption: str) -> str:
     """Put spaces around each character of an unspaced script, which makes it a word."""
-    return _CHARACTER.sub(r" \g<0> ", caption)
+    return CHARACTER.sub(r" \g<0> ", caption)
 
 
 def _join_characters(caption: str) -> str:

@@ -23,13 +23,22 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import gan
+from borrowed.muon import Muon
 from config import CELLS, INHERITED, Config, add_settings, chosen_settings
-from console import RANK, WORLD_SIZE, InputError, Parser, choose_device, command, note
-from console import _mixed_precision as mixed_precision
+from console import (
+    RANK,
+    WORLD_SIZE,
+    InputError,
+    Parser,
+    choose_device,
+    command,
+    mixed_precision,
+    note,
+)
 from data import Dataset, Photo, batch_indices, caption_batch, load_dataset
 from evaluate import report
 from features import Backbone, Codebook, cached, extract
-from files import _runs
+from files import runs as _runs
 from model import (
     Transformer,
     _next_word_losses,
@@ -38,19 +47,18 @@ from model import (
     paint_loss,
     pca,
 )
-from muon import _Muon
 from phrases import Phrases, count_triples
 from run_folder import (
+    Checkpoint,
     Run,
-    _Checkpoint,
-    _find_run,
-    _require_checkpoints,
-    _seed_step,
+    find_run,
     load_run,
     newest_run,
     read_config,
+    require_checkpoints,
     require_empty,
     save_run,
+    seed_step,
     write_config,
 )
 from text import Vocabulary
@@ -187,7 +195,7 @@ def train_transformer(run: Run, train: Examples, val: Examples, compile: bool = 
     config = run.config
     model = run.transformer
     optimizers = _optimizers(model, config)
-    checkpoint = _Checkpoint(
+    checkpoint = Checkpoint(
         run, "transformer", config.transformer_steps, transformer=model, **optimizers
     )
     checkpoint.restore()
@@ -195,7 +203,7 @@ def train_transformer(run: Run, train: Examples, val: Examples, compile: bool = 
     tasks = _tasks_in_turn(config)
 
     for step in checkpoint.steps_left():
-        _seed_step(config.seed, step)
+        seed_step(config.seed, step)
         model.train()
         task = tasks[step % len(tasks)]
         for batch in range(step * config.accumulate, (step + 1) * config.accumulate):
@@ -260,7 +268,7 @@ def _optimizers(model: Transformer, config: Config) -> dict[str, torch.optim.Opt
     adamw = torch.optim.AdamW(groups, betas=_BETAS, fused=True)
     if not for_muon:
         return {"optimizer": adamw}
-    return {"optimizer": adamw, "muon": _Muon(for_muon, config.weight_decay)}
+    return {"optimizer": adamw, "muon": Muon(for_muon, config.weight_decay)}
 
 
 @torch.no_grad()
@@ -295,7 +303,7 @@ def train_gan(run: Run, train: Examples, compile: bool = False) -> None:
     g_adam = adam(generator.parameters(), config.generator_rate)
     d_adam = adam(discriminator.parameters(), config.discriminator_rate)
     parts = {"generator": ema, "g": generator, "d": discriminator}
-    checkpoint = _Checkpoint(
+    checkpoint = Checkpoint(
         run, "generator", config.gan_steps, **parts, g_adam=g_adam, d_adam=d_adam
     )
     checkpoint.restore()
@@ -303,7 +311,7 @@ def train_gan(run: Run, train: Examples, compile: bool = False) -> None:
     d_network = parallel(discriminator, compile)
 
     for step in checkpoint.steps_left():
-        _seed_step(config.seed, step)
+        seed_step(config.seed, step)
         indices = batch_indices(len(train.files), config.gan_batch_size, step, config.seed)
         photos = cached([train.files[i] for i in indices], "pixels").to(device)
         cells = train.cells[indices].to(device)
@@ -408,7 +416,7 @@ def _has_begun(folder: Path) -> bool:
 def plan(args: argparse.Namespace) -> tuple[Path, Config, Dataset]:
     """The run's folder, settings and photos. What can be refused is, before any long work."""
     if args.init:
-        args.init = str(_find_run(args.init))
+        args.init = str(find_run(args.init))
     preset, given = chosen_settings(args)
     if args.resume:
         return _plan_resume(args.out, given)
@@ -419,7 +427,7 @@ def plan(args: argparse.Namespace) -> tuple[Path, Config, Dataset]:
     lengths = {name: getattr(preset, name) for name in _LENGTHS}
     if args.init:
         parent = load_run(args.init, "cpu")
-        parent._require_trained()
+        parent.require_trained()
         _require_kept(parent.folder, parent.config, given, set(INHERITED))
         config = replace(_to_fine_tune(parent.config), **given)
         if (config.attention == "causal") != (parent.config.attention == "causal"):
@@ -445,7 +453,7 @@ def _plan_resume(out: Path | None, given: dict) -> tuple[Path, Config, Dataset]:
         raise InputError(f"runs/: no run {of_data}to resume; name its folder with --out")
     saved = read_config(folder)
     if _has_begun(folder):
-        _require_checkpoints(folder)
+        require_checkpoints(folder)
         _require_kept(folder, saved, given, set(given) - _FREE_ON_RESUME)
     config = replace(saved, **given)
     dataset = load_dataset(config)

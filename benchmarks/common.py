@@ -13,7 +13,7 @@ from typing import Any
 
 import evaluate
 import metrics
-from config import _PLAIN, Config, add_settings, chosen_settings
+from config import PLAIN, Config, add_settings, chosen_settings
 from console import InputError, Parser
 from data import Photo
 from run_folder import Run, load_run, read_config
@@ -58,7 +58,7 @@ def tuned(run: Run, **settings: Any) -> Run:
 
 
 def _plain_captioner(run: Run) -> Run:
-    return tuned(run, task="i2t", **_PLAIN)
+    return tuned(run, task="i2t", **PLAIN)
 
 
 def _as_diverse(baseline: Run, method: Run, photos: list[Photo]) -> Run:
@@ -88,10 +88,10 @@ def _score_table(runs: dict[str, Run], photos: list[Photo], keys: tuple[str, ...
         intervals = evaluate._intervals(results[0], results[-1]) if results[1:] else {}
         cells = []
         for key in keys:
-            cell = metrics._as_text(key, results[-1].scores.get(key, ""))
+            cell = metrics.as_text(key, results[-1].scores.get(key, ""))
             if key in intervals:
                 low, high = intervals[key]
-                cell += f" ± {metrics._as_text(key, (high - low) / 2)}"
+                cell += f" ± {metrics.as_text(key, (high - low) / 2)}"
             cells.append(cell)
         row(name, *cells)
     return [result.scores for result in results]

@@ -13,7 +13,7 @@ from benchmarks.common import (
     trained,
     tuned,
 )
-from config import _PLAIN, PRESETS
+from config import PLAIN, PRESETS
 from console import Parser, command
 from data import load_dataset
 
@@ -47,7 +47,7 @@ def main() -> None:
     flags = ["--task", "t2i", "--transformer-steps", preset.transformer_steps - captioning]
     painters = {
         "both directions": tuned(both, task="t2i"),
-        "both directions, `--plain`": tuned(both, task="t2i", **_PLAIN),
+        "both directions, `--plain`": tuned(both, task="t2i", **PLAIN),
         "trained on one caption": trained(out / "one-caption", *flags, "--prompt-captions", 1),
     }
     _score_table(painters, dataset["test"], _PAINTING_KEYS)

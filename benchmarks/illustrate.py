@@ -15,12 +15,12 @@ import figures
 import sample
 import scenes
 from benchmarks.common import ROOT, _captioning_steps, trained, tuned
-from config import _PLAIN, CAPTIONS, GRID, MASK
+from config import CAPTIONS, GRID, MASK, PLAIN
 from console import Parser, command
 from data import Photo, load_dataset
 from decode import Noise
 from features import cached, extract
-from figures import _titled as titled
+from figures import titled as titled
 from files import open_photo, to_image, write_image
 from gan import mosaic
 from run_folder import Run, load_run
@@ -128,7 +128,7 @@ def main() -> None:
     run = trained(Path("runs/scenes"), "--task", "both")
     flags = ["--task", "i2t", "--transformer-steps", _captioning_steps(run.config)]
     baseline = trained(Path("runs/baseline"), *flags, "--unlikelihood", 0)
-    plain = [tuned(each, **_PLAIN) for each in (baseline, run)]
+    plain = [tuned(each, **PLAIN) for each in (baseline, run)]
 
     dataset = load_dataset(run.config)
     photos, files = extract(list(filter(_is_clear, dataset["val"])), run.config, run.device)

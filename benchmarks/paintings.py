@@ -12,7 +12,7 @@ import evaluate
 import figures
 import sample
 from benchmarks.common import header, row, tuned
-from config import _PLAIN, CAPTIONS, PRESETS, Config
+from config import CAPTIONS, PLAIN, PRESETS, Config
 from console import Parser, command
 from data import load_dataset
 from decode import Noise
@@ -59,7 +59,7 @@ def main() -> None:
     score("true tokens, mean patches", 255 * mosaic(run.codebook.patches, cells, size))
     rendered = [sample._render(run, part, Noise(0, part)) for part in cells.split(evaluate.BATCH)]
     score("true tokens, generator", 255 * torch.cat(rendered))
-    authors = tuned(run, paint_steps=PRESETS["paper"].paint_steps, **_PLAIN)
+    authors = tuned(run, paint_steps=PRESETS["paper"].paint_steps, **PLAIN)
     for how, painter in {"": run, ", the authors' 4 arg-max steps": authors}.items():
         score(f"one caption{how}", evaluate.paint_all(painter, photos, 1))
         score(f"five captions{how}", evaluate.paint_all(painter, photos, CAPTIONS))

@@ -22,14 +22,14 @@ from torchvision.transforms.functional import to_tensor
 import sample
 import train
 from benchmarks.common import ROOT, header, peak_gigabytes, row, seconds
-from config import _PLAIN, CAPTIONS, CELLS, MASK, PAD, Config
+from borrowed.siglip import VisionTransformer
+from config import CAPTIONS, CELLS, MASK, PAD, PLAIN, Config
 from console import Parser
 from data import Photo, load_dataset, read_captions
 from features import cached, extract, kmeans, nearest
 from files import open_photo, to_pixels
 from metrics import score_captions
 from run_folder import Run, load_run
-from siglip import _VisionTransformer
 
 _PLAIN_BATCH = 8
 _FOLDER = 400  # photos
@@ -64,7 +64,7 @@ def autoregressive(run: Run, features: torch.Tensor, lengths: list[int]) -> None
 
 
 def decoding(run: Run, photo: Photo) -> None:
-    pixels = to_pixels(open_photo(photo.path), run.config._side)[None]
+    pixels = to_pixels(open_photo(photo.path), run.config.side)[None]
     features = run.backbone.grid(pixels).float()
     masks = torch.full((1, CAPTIONS, run.config.length), MASK)
 
@@ -73,7 +73,7 @@ def decoding(run: Run, photo: Photo) -> None:
 
     authors = deepcopy(run)
     authors.config = replace(
-        run.config, attention="full", order="confidence", caption_steps=20, **_PLAIN
+        run.config, attention="full", order="confidence", caption_steps=20, **PLAIN
     )
     authors.transformer.config = authors.config
     ours = seconds(lambda: write(run), 21)
@@ -93,7 +93,7 @@ def folder(photos: list[Photo]) -> None:
     @torch.inference_mode()
     def plain_loop() -> None:
         """The shipped model's backbone alone, in float32. Random weights take as long as any."""
-        network = _VisionTransformer().eval()
+        network = VisionTransformer().eval()
         for start in range(0, len(photos), _PLAIN_BATCH):
             batch = photos[start : start + _PLAIN_BATCH]
             images = [Image.open(photo.path).convert("RGB").resize((224, 224)) for photo in batch]

@@ -1,7 +1,7 @@
 """All that touches the disk or the network, one job a file. None of it is part of the method."""
 
-from files._downloads import hub_file
-from files._photos import (
+from files.downloads import hub_file
+from files.photos import (
     APPLE_FORMATS,
     MAX_PIXELS,
     find_photos,
@@ -11,7 +11,7 @@ from files._photos import (
     to_pixels,
     to_rgb,
 )
-from files._writes import write, write_image, write_tensors
+from files.writes import write, write_image, write_tensors
 
 __all__ = [
     "APPLE_FORMATS",

@@ -8,10 +8,11 @@ import torch
 from test_decode import BARRED, WORDS, Script
 
 import phrases
-from config import _PLAIN, MASK, PAD, Config
+from config import MASK, PAD, Config
+from config import PLAIN as NO_AIDS
 from decode import Noise
 
-PLAIN = Config(length=4, caption_steps=4, paint_steps=4, **_PLAIN)
+PLAIN = Config(length=4, caption_steps=4, paint_steps=4, **NO_AIDS)
 TABLE = phrases.Phrases(phrases.count_triples([[3, 3, 3, 4]] * 1000), WORDS)  # 3 and 4 are common
 
 

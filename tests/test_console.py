@@ -81,7 +81,7 @@ def test_apples_gpu_is_the_default_only_from_torch_2_13(monkeypatch, version, as
 def test_a_posix_shell_reads_a_printed_command_back_word_for_word(monkeypatch):
     monkeypatch.setattr(sys, "platform", "linux")
     words = ["python", "--text", "a man's $5 hat", "", "my photos/a&b.png"]
-    assert shlex.split(console._shell_line(words)) == words
+    assert shlex.split(console.shell_line(words)) == words
 
 
 @pytest.mark.parametrize(
@@ -98,4 +98,4 @@ def test_a_posix_shell_reads_a_printed_command_back_word_for_word(monkeypatch):
 )
 def test_on_windows_a_printed_command_has_only_double_quotes(monkeypatch, word, quoted):
     monkeypatch.setattr(sys, "platform", "win32")
-    assert console._shell_line(["python", word]) == f"python {quoted}"
+    assert console.shell_line(["python", word]) == f"python {quoted}"

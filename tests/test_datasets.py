@@ -311,6 +311,6 @@ def test_a_dataset_given_twice_is_that_dataset(own_photos):
 
 @pytest.mark.parametrize(("format_1", "drawn"), [(False, ["train"]), (True, [])])
 def test_only_the_training_scenes_of_a_new_run_get_drawn_captions(format_1, drawn, monkeypatch):
-    monkeypatch.setattr(scenes, "_drawn_captions", lambda _: ["drawn"])
+    monkeypatch.setattr(scenes, "drawn_captions", lambda _: ["drawn"])
     dataset = load("", limit=1, format_1=format_1)
     assert [split for split, (photo,) in dataset.items() if photo.captions == ["drawn"]] == drawn

@@ -8,7 +8,7 @@ from PIL import Image, ImageColor
 import figures
 from config import MASK
 from console import InputError
-from files import _fonts
+from files import fonts as _fonts
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +33,7 @@ def test_a_sheet_fits_pictures_to_160_pixels_and_lines_up_its_columns():
         [square("lime", 10, 20), ["a much longer caption than that"] * 5, square("yellow")],
         [square("cyan", 5000, 1), []],
     ]
-    sheet = figures._sheet(rows, ["photo", "captions", "painting"])
+    sheet = figures.sheet(rows, ["photo", "captions", "painting"])
     red, blue, lime, yellow = (box_of(c, sheet) for c in ("red", "blue", "lime", "yellow"))
     sizes = [(right - left, bottom - top) for left, top, right, bottom in (red, blue, lime)]
     assert sizes == [(160, 80), (160, 160), (80, 160)]
@@ -42,13 +42,13 @@ def test_a_sheet_fits_pictures_to_160_pixels_and_lines_up_its_columns():
 
 
 def test_a_heading_stands_over_its_column():
-    sheet = figures._sheet([[square("red"), square("blue")]], ["", "Hill"])
+    sheet = figures.sheet([[square("red"), square("blue")]], ["", "Hill"])
     heading, picture = box_of("black", sheet), box_of("blue", sheet)
     assert heading[3] < picture[1] and abs(heading[0] - picture[0]) < 40
 
 
 def test_a_title_stands_over_its_picture_and_leaves_it_whole():
-    figure = figures._titled("Hill " * 30, square("red", 300, 50))
+    figure = figures.titled("Hill " * 30, square("red", 300, 50))
     left, top, right, bottom = box_of("red", figure)
     assert (right - left, bottom - top) == (300, 50)
     assert box_of("black", figure)[3] <= top

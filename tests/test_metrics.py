@@ -13,7 +13,7 @@ from PIL import Image
 import metrics
 import scenes
 from data import read_captions
-from files._scoring import read_scored
+from files.scoring import read_scored
 from metrics import FeatureExtractor, cider_d, div_n, frechet_distance, ptb_tokenize, score_captions
 
 CPU = torch.device("cpu")

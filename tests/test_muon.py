@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import train
-from muon import _Muon, _orthogonalise
+from borrowed.muon import Muon, orthogonalise
 from run_folder import load_run
 
 
@@ -10,14 +10,14 @@ from run_folder import load_run
 def test_weak_and_strong_directions_come_out_about_as_long(rows):
     left, _, right = torch.linalg.svd(torch.randn(rows, 8), full_matrices=False)
     strengths = torch.logspace(0, -1.5, len(right))
-    after = left.T @ _orthogonalise(left * strengths @ right) @ right.T
+    after = left.T @ orthogonalise(left * strengths @ right) @ right.T
     torch.testing.assert_close(after, after.diag().diag(), atol=1e-4, rtol=0)
     assert after.diag().min() > 0.6 and after.diag().max() < 1.25
 
 
 def test_a_step_goes_downhill_by_the_learning_rate_and_remembers_the_last_gradient():
     matrix = torch.zeros(16, 16)
-    optimizer = _Muon([matrix], weight_decay=0)
+    optimizer = Muon([matrix], weight_decay=0)
     optimizer.param_groups[0]["lr"] = 0.01
     matrix.grad = 1000 * torch.eye(16)
     optimizer.step()

@@ -8,7 +8,7 @@ import torch
 from conftest import tuned
 from huggingface_hub import try_to_load_from_cache
 
-from config import _PLAIN
+from config import PLAIN
 from decode import write_captions
 from run_folder import SHIPPED
 from sample import _describe, load_run, paint, paint_steps
@@ -66,7 +66,7 @@ def test_the_light_one_captions_the_features_of_its_own_tokens():
 
 
 def test_the_main_one_finishes_a_phrase_with_no_aid():
-    run = tuned(load_run(device="cpu"), **_PLAIN)
+    run = tuned(load_run(device="cpu"), **PLAIN)
     average_photo = run.transformer.standardise.mean[None]
     (filled,) = _describe(run, average_photo, 1, ["a man stands in front [MASK] a building"], 0)
     assert filled == ["a man stands in front of a building"]

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import scenes
 import train
 from console import InputError
-from files import _runs
+from files import runs as _runs
 from run_folder import load_run
 
 pytestmark = pytest.mark.usefixtures("no_report")

@@ -51,7 +51,7 @@ def test_the_painting_checker_fails_a_flood_of_colour_and_noise():
 def test_training_captions_are_true_and_drawn_independently_favouring_one_object_and_phrase():
     first_object = first_phrase = equal_pairs = 0
     for number in range(1000):
-        scene, captions = make_scene(number), scenes._drawn_captions(number)
+        scene, captions = make_scene(number), scenes.drawn_captions(number)
         assert all(map(scene.is_true, captions))
         words = " ".join(scene.objects).split()  # the middle one shares a row and a column
         salient = next(p for p in scene.objects if all(words.count(w) == 2 for w in p.split()))

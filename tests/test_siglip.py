@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from conftest import TINY
 from safetensors.torch import save_file
 
-import siglip
+from borrowed import siglip
 from console import InputError
 
 CPU = torch.device("cpu")
@@ -15,10 +15,10 @@ SMALL = {"width": 24, "layers": 2, "heads": 2}
 
 @pytest.fixture
 def small(monkeypatch):
-    network = siglip._VisionTransformer
-    monkeypatch.setattr(siglip, "_VisionTransformer", lambda: network(**SMALL))
-    monkeypatch.setattr("console._has_bfloat16", lambda _: False)
-    monkeypatch.setattr(siglip, "_has_bfloat16", lambda _: False)
+    network = siglip.VisionTransformer
+    monkeypatch.setattr(siglip, "VisionTransformer", lambda: network(**SMALL))
+    monkeypatch.setattr("console.has_bfloat16", lambda _: False)
+    monkeypatch.setattr(siglip, "has_bfloat16", lambda _: False)
 
 
 def test_siglip_equals_the_reference_on_the_same_weights(small, tmp_path):
@@ -35,7 +35,7 @@ def test_siglip_equals_the_reference_on_the_same_weights(small, tmp_path):
     save_file(named | {"text_model.unused": torch.zeros(1)}, tmp_path / "siglip.safetensors")
 
     pixels = torch.randint(256, (2, 3, 224, 224), dtype=torch.uint8)
-    ours = siglip._SigLIP(str(tmp_path / "siglip.safetensors"), CPU, "").grid(pixels).float()
+    ours = siglip.SigLIP(str(tmp_path / "siglip.safetensors"), CPU, "").grid(pixels).float()
     expected = theirs(pixel_values=pixels / 127.5 - 1)
     patches = expected.last_hidden_state.view(2, 14, 14, 24).permute(0, 3, 1, 2)
     cells = F.adaptive_avg_pool2d(patches, 8).permute(0, 2, 3, 1).flatten(1, 2)
@@ -53,4 +53,4 @@ def test_a_run_trains_captions_and_edits_with_siglip(small, cli, no_report, phot
 def test_other_weights_are_refused_by_name(tmp_path):
     save_file({"conv1.weight": torch.zeros(1)}, tmp_path / "resnet.safetensors")
     with pytest.raises(InputError, match="resnet.safetensors: not the weights of google/siglip"):
-        siglip._SigLIP(str(tmp_path / "resnet.safetensors"), CPU, "")
+        siglip.SigLIP(str(tmp_path / "resnet.safetensors"), CPU, "")

@@ -10,7 +10,7 @@ from PIL import Image
 
 from console import InputError
 from files import write, write_image
-from files._writes import MACHINE
+from files.writes import MACHINE
 
 
 @pytest.fixture

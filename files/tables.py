@@ -7,8 +7,8 @@ from itertools import zip_longest
 from pathlib import Path
 
 from console import InputError
-from files._photos import has_photo_suffix
-from files._records import (
+from files.photos import has_photo_suffix
+from files.records import (
     CAPTION_COLUMNS,
     IMAGE_COLUMNS,
     Rows,
@@ -17,7 +17,7 @@ from files._records import (
     find_columns,
     read_record,
 )
-from files._remarks import Remark, excerpt
+from files.remarks import Remark, excerpt
 
 DELIMITERS = ",;\t|"
 RARE_IN_TEXT = "\t|"  # so that programs which write such tables often never quote

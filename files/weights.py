@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from console import failing_as
-from files._downloads import TRAINING_ADVICE, hub_file
+from files.downloads import TRAINING_ADVICE, hub_file
 
 BODY = "backbone.body."  # where a Faster R-CNN keeps its ResNet
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from console import InputError, failing_as, note
-from files._cache import DIGEST_LENGTH, digest
-from files._datasets import Dataset
-from files._writes import write
+from files.cache import DIGEST_LENGTH, digest
+from files.datasets import Dataset
+from files.writes import write
 
 RECORD = "dataset.json"
 

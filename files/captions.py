@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from console import InputError
-from files._records import Photo, Rows, cleaned, read_record
-from files._remarks import EXCERPT, Remark, excerpt
-from files._tables import TITLE_LINES, read_table
-from files._text import read_text
+from files.records import Photo, Rows, cleaned, read_record
+from files.remarks import EXCERPT, Remark, excerpt
+from files.tables import TITLE_LINES, read_table
+from files.text import read_text
 
 FLICKR_LINE = re.compile(r"(?P<image>[^\t]+)#\d+ *\t(?P<caption>.*)")  # photo.jpg#0 <tab> caption
 CODE_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)  # around a file that was pasted from a chat

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from console import InputError
-from files._photos import open_photo
-from files._writes import write
+from files.photos import open_photo
+from files.writes import write
 
 
 def require_no_loss(out: Path, photos: list[Path]) -> None:

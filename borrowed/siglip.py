@@ -12,7 +12,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from config import GRID
-from console import _has_bfloat16, _mixed_precision, failing_as
+from console import failing_as, has_bfloat16, mixed_precision
 from files import hub_file
 
 _REPOSITORY = "google/siglip-base-patch16-224"
@@ -78,7 +78,7 @@ class _PoolingHead(nn.Module):
         return x + self.mlp(self.layernorm(x))  # (B, 1, D)
 
 
-class _VisionTransformer(nn.Module):
+class VisionTransformer(nn.Module):
     """The parts bear the names that they have in the published weights."""
 
     def __init__(
@@ -101,7 +101,7 @@ class _VisionTransformer(nn.Module):
         return patches, self.head(patches)
 
 
-class _SigLIP(nn.Module):
+class SigLIP(nn.Module):
     """The frozen backbone. `weights` is "random" or a file; any other name takes the published."""
 
     def __init__(self, weights: str, device: torch.device, advice: str) -> None:
@@ -109,17 +109,17 @@ class _SigLIP(nn.Module):
         if weights == "random":
             with torch.random.fork_rng(devices=[]):  # the same weights every time
                 torch.default_generator.manual_seed(0)
-                self.network = _VisionTransformer()
+                self.network = VisionTransformer()
         else:
             is_file = Path(weights).is_absolute()
             path = weights if is_file else hub_file(_REPOSITORY, "model.safetensors", advice)
             with torch.device("meta"):  # no time is spent on weights that are about to be replaced
-                self.network = _VisionTransformer()
+                self.network = VisionTransformer()
             with failing_as(f"{path}: not the weights of {_REPOSITORY} ({{cause}})"):
                 self.network.load_state_dict(_vision_weights(path), assign=True)
         self.requires_grad_(False).eval().to(device)
         self.device = device
-        if _has_bfloat16(device):  # rounded once here, and not again for every photo
+        if has_bfloat16(device):  # rounded once here, and not again for every photo
             for module in self.modules():
                 if isinstance(module, nn.Linear):
                     module.bfloat16()
@@ -131,7 +131,7 @@ class _SigLIP(nn.Module):
         return torch.cat([self._grid(chunk / 255) for chunk in chunks])
 
     def _grid(self, pictures: Tensor) -> Tensor:
-        with _mixed_precision(self.device):
+        with mixed_precision(self.device):
             patches, pooled = self.network(pictures)
         side = pictures.shape[-1] // _PATCH
         patches = patches.float().mT.unflatten(2, (side, side))  # (B, D, 14, 14)

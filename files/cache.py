@@ -9,7 +9,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from config import Config
-from files._writes import write
+from files.writes import write
 
 DIGEST_LENGTH = 24  # hexadecimal digits: 96 bits, too many for two photos to share by chance
 
@@ -25,7 +25,7 @@ def cache_files(photos: list[Path], config: Config) -> dict[Path, Path]:
         weights = digest(Path(weights))
     elif config.backbone == "siglip" and weights != "random":
         weights = "published"
-    folder = Path("cache", f"{config.backbone}-{weights}-{config._side}-{config.picture_size}")
+    folder = Path("cache", f"{config.backbone}-{weights}-{config.side}-{config.picture_size}")
     return {photo: folder / f"{digest(photo)}.safetensors" for photo in photos}
 
 

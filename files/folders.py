@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from console import InputError, note
-from files._photos import has_photo_suffix
-from files._splits import split_of_caption_file
+from files.photos import has_photo_suffix
+from files.splits import split_of_caption_file
 
 # What to look for, in this order and in any case.
 CAPTION_FILES = (

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from files._photos import open_photos, to_pixels
+from files.photos import open_photos, to_pixels
 
 BATCH = 32  # decoding this many photos' captions at once keeps a CPU's multipliers busy
 

@@ -9,13 +9,13 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import ParamSpec
 
 from console import InputError, failing_as, note
-from files._captions import numbered_lines, read_rows
-from files._folders import caption_files, files_under, find_sidecars
-from files._photos import has_photo_suffix
-from files._records import Photo, Rows, cleaned
-from files._remarks import Remark, summarise
-from files._splits import split_of_caption_file, standard_split
-from files._text import read_text
+from files.captions import numbered_lines, read_rows
+from files.folders import caption_files, files_under, find_sidecars
+from files.photos import has_photo_suffix
+from files.records import Photo, Rows, cleaned
+from files.remarks import Remark, summarise
+from files.splits import split_of_caption_file, standard_split
+from files.text import read_text
 
 Arguments = ParamSpec("Arguments")
 

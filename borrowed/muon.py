@@ -7,7 +7,7 @@ small model learns rare things, such as which colour stands where, in far fewer 
 import torch
 from torch import Tensor
 
-from console import _mixed_precision
+from console import mixed_precision
 
 _MOMENTUM = 0.9
 _ITERATIONS = 5  # with these coefficients, Jordan's, they bring each singular value near 1
@@ -15,10 +15,10 @@ _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _STEP = 0.6  # a weight's typical step, in learning rates: three times AdamW's, of about 0.2
 
 
-def _orthogonalise(matrix: Tensor) -> Tensor:
+def orthogonalise(matrix: Tensor) -> Tensor:
     """U S V' -> about U V', by Newton-Schulz iteration, which needs only multiplications."""
     if matrix.shape[0] > matrix.shape[1]:  # the same result, with smaller products
-        return _orthogonalise(matrix.T).T
+        return orthogonalise(matrix.T).T
     a, b, c = _COEFFICIENTS
     x = matrix / matrix.norm().clamp(min=1e-7)  # no singular value is now above 1
     for _ in range(_ITERATIONS):
@@ -28,7 +28,7 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
     return x
 
 
-class _Muon(torch.optim.Optimizer):
+class Muon(torch.optim.Optimizer):
     def __init__(self, matrices: list[Tensor], weight_decay: float) -> None:
         super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay})
 
@@ -38,8 +38,8 @@ class _Muon(torch.optim.Optimizer):
         for matrix in group["params"]:
             momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
             momentum.lerp_(matrix.grad, 1 - _MOMENTUM)
-            with _mixed_precision(matrix.device):
-                direction = _orthogonalise(matrix.grad.lerp(momentum, _MOMENTUM))  # Nesterov's
+            with mixed_precision(matrix.device):
+                direction = orthogonalise(matrix.grad.lerp(momentum, _MOMENTUM))  # Nesterov's
             size = _STEP * max(matrix.shape) ** 0.5  # U V' has entries of about 1 / that root
             matrix.mul_(1 - group["lr"] * group["weight_decay"])
             matrix.sub_(direction, alpha=group["lr"] * size)

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from console import InputError
-from files._remarks import Remark, excerpt
-from files._splits import SPLITS, standard_split
+from files.remarks import Remark, excerpt
+from files.splits import SPLITS, standard_split
 
 MAX_CAPTION = 20_000  # characters. The densest published captions have about a thousand words
 

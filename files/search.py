@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 
 from console import InputError, note
-from files._folders import files_under
-from files._photos import has_photo_suffix
-from files._records import Photo
-from files._splits import split_mentioned, standard_split, strictest
+from files.folders import files_under
+from files.photos import has_photo_suffix
+from files.records import Photo
+from files.splits import split_mentioned, standard_split, strictest
 
 NAMED = 10  # missing photos that the note names
 Index = dict[tuple[str, ...], list[Path]]  # the end of a path -> the places that end so

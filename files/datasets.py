@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from console import InputError, note
-from files._layouts import read_photos
-from files._records import Photo
-from files._search import locate
-from files._splits import (
+from files.layouts import read_photos
+from files.records import Photo
+from files.search import locate
+from files.splits import (
     SPLITS,
     flickr_lists,
     split_of_caption_file,

@@ -7,9 +7,9 @@ from pathlib import Path, PurePosixPath
 from PIL import Image
 
 from console import InputError, note
-from files._layouts import read_captions
-from files._photos import find_photos, open_photos
-from files._records import Photo
+from files.layouts import read_captions
+from files.photos import find_photos, open_photos
+from files.records import Photo
 
 CaptionSets = list[list[str]]  # the captions of each photo
 

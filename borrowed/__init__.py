@@ -1,0 +1,1 @@
+"""Parts that other papers gave us: a backbone and an optimizer. Internal."""
