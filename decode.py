@@ -6,21 +6,23 @@ a blank in a caption and repaints part of a photo. Shapes are named as in model.
 """
 
 import math
-import zlib
 from collections.abc import Callable
-from importlib import import_module
-from typing import Any
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from config import _LATER, CAPTIONS, MASK, PAD, Config
-from model import _Model
+from config import CAPTIONS, MASK, PAD, Config
+from model import Model, UnifiedTransformer
+from noise import Noise
 
 # (tokens, progress from 0 to 1) -> a guess for each token, its confidence, how many to mask again
 Predict = Callable[[Tensor, float], tuple[Tensor, Tensor, Tensor]]
 
 NEVER = -1e4  # the logit of a token that may not be chosen
+DRAFTS = 3  # lengths at which a caption is written, side by side
+_CHOICE_NOISE = 4.5  # MaskGIT's noise on confidence, without which plain cells all settle first
 
 
 def mask_predict(predict: Predict, tokens: Tensor, steps: int) -> Tensor:
@@ -39,162 +41,151 @@ def mask_predict(predict: Predict, tokens: Tensor, steps: int) -> Tensor:
     return torch.stack(trace, dim=1)
 
 
-def _likeliest(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """`tokens` with the best guess in each mask, and the guesses' log-probabilities: (B, T)."""
-    masked = tokens == MASK
-    log_p, best = logits.log_softmax(1).max(1)  # (M,)
-    guess = tokens.masked_scatter(masked, best)
-    confidence = log_p.new_zeros(tokens.shape).masked_scatter(masked, log_p)
-    return guess, confidence
-
-
-def _fill_picture(model: _Model, start: Tensor, text: Tensor, steps: int) -> Tensor:
-    """Text to image: fill the masked cells of `start`, (B, 64), given captions (B, N, L)."""
+def schedule(start: Tensor, progress: float) -> Tensor:
+    """How many tokens to mask again, (B, 1): of the blanks in `start`, the share 1 - progress."""
     blanks = (start == MASK).sum(1, keepdim=True)
+    return (blanks * (1 - progress)).long().clamp(min=1)
+
+
+def choose(
+    logits: Tensor, tokens: Tensor, temperature: float, noise: Noise
+) -> tuple[Tensor, Tensor]:
+    """`tokens` with a guess in each mask, and the guesses' log-probabilities: both (B, T)."""
+    masked = tokens == MASK
+    log_p = logits.log_softmax(1)  # (M, V)
+    scores = log_p
+    if temperature:  # the paper's is 0: the arg-max
+        scores = log_p + temperature * noise.gumbel_at(masked, log_p.shape[1])
+    best = scores.argmax(1, keepdim=True)
+    confidence = log_p.new_zeros(tokens.shape).masked_scatter(masked, log_p.gather(1, best))
+    return tokens.masked_scatter(masked, best), confidence
+
+
+@torch.inference_mode()
+def fill_picture(model: Model, start: Tensor, text: Tensor, config: Config, noise: Noise) -> Tensor:
+    """Text to image: fill the masked cells of `start`, (B, 64). Returns (B, steps, 64)."""
+    temperature = config.paint_temperature
 
     def predict(cells: Tensor, progress: float) -> tuple[Tensor, Tensor, Tensor]:
-        guess, confidence = _likeliest(model(cells, text), cells)
-        again = (blanks * (1 - progress)).long().clamp(min=1)
-        return guess, confidence, again
+        logits = model(cells, text)
+        if config.guidance:  # not in the paper: lean away from what no prompt would give
+            logits = logits + config.guidance * (logits - model(cells, text[:, :0]))
+        guess, confidence = choose(logits, cells, temperature, noise)
+        # Not in the paper: when cells are sampled, so is the order in which they settle.
+        chance = _CHOICE_NOISE * (1 - progress) * noise.gumbel(cells.shape[1])
+        return guess, confidence + temperature * chance, schedule(start, progress)
 
-    return mask_predict(predict, start, steps)
+    return mask_predict(predict, start, config.paint_steps)
 
 
-def _fill_caption(
-    model: _Model, features: Tensor, history: Tensor, start: Tensor, bias: Tensor, config: Config
-) -> Tensor:
-    """Image to text: fill the masked words of `start`, (B, L), given the photo and the history."""
+def fill_caption(
+    model: Model,
+    features: Tensor,
+    history: Tensor,
+    start: Tensor,
+    is_word: Tensor,
+    config: Config,
+    noise: Noise,
+) -> tuple[Tensor, Tensor]:
+    """Image to text: fill the masked words of `start`, (B, L), given the photo and the history.
+
+    Returns the words after each step, (B, steps, L), and their mean log-probability, (B,).
+    """
+    bias = torch.where(is_word, 0.0, NEVER).repeat(len(start), 1)  # (B, V)
+    # Not in the paper, and 0 unless it is asked for: a word loses logit for each earlier use.
+    used = history.flatten(1)
+    bias = bias.scatter_add(1, used, torch.full_like(used, -config.diversity, dtype=bias.dtype))
+    log_p = torch.zeros_like(start, dtype=bias.dtype)  # of each word, in the pass that wrote it
 
     def predict(words: Tensor, progress: float) -> tuple[Tensor, Tensor, Tensor]:
-        text = torch.cat([history, words[:, None]], dim=1)
-        logits = model(features, text) + bias[words == MASK]
-        guess, confidence = _likeliest(logits, words)
-        return guess, confidence, _words_to_mask(start, guess, progress)
+        masked = words == MASK
+        photo, _ = masked.nonzero(as_tuple=True)  # of each blank
+        logits = model(features, torch.cat([history, words[:, None]], dim=1)) + bias[photo]
+        guess, confidence = choose(logits, words, config.caption_temperature, noise)
+        log_p[masked] = confidence[masked]
+        again = schedule(start, progress)
+        if config.order == "left":  # not in the paper: settle the words in reading order
+            return guess, -torch.ones_like(confidence).cumsum(1), again
+        waits = has_surer_neighbour(confidence, masked)
+        again = again.maximum(waits.sum(1, keepdim=True))
+        return guess, confidence.masked_fill(waits, -math.inf), again
 
-    return _fill_words(predict, start, config)
+    trace = mask_predict(predict, start, config.caption_steps)
+    return trace, log_p.sum(1) / (start == MASK).sum(1)
 
 
-def _words_to_mask(start: Tensor, guess: Tensor, progress: float) -> Tensor:
-    """The linear schedule: of a caption's words, the share 1 - progress is masked again."""
-    words = ((start == MASK) & (guess != PAD)).sum(1, keepdim=True)
-    return (words * (1 - progress)).long()
-
-
-def _write_in_turn(
-    model: _Model,
+@torch.inference_mode()
+def write_in_turn(
+    model: UnifiedTransformer,
     features: Tensor,
     given: Tensor,
     starts: Tensor,
-    barred: Tensor,
+    is_word: Tensor,
     config: Config,
-    noise: "Noise",
+    noise: Noise,
 ) -> Tensor:
     """Diverse captions: each is written seeing those before it. Returns (B, n, steps, L).
 
     `given`, (B, any, L), are captions that exist already. `starts`, (B, n, L), are those to
-    write: all masks, unless the user gave some words. `barred`, (V,), are tokens never to choose.
+    write: all masks, unless the user gave some words. `is_word`, (V,), is what may be chosen.
     """
+    photos = torch.arange(len(features), device=features.device)
+    photo = photos.repeat_interleave(DRAFTS)  # of each draft
+    features = features[photo]
     written = given
     traces = []
-    for index, start in enumerate(starts.unbind(1)):
-        history = written[:, 1 - CAPTIONS :]  # the model holds five captions, with this one
-        bias = _word_bias(start, barred, config.caption_temperature, noise.branch(index, 0))
-        trace = _fill_caption(model, features, history, start, bias, config)
+    for start in starts.unbind(1):
+        history = written[photo, 1 - CAPTIONS :]  # the model holds five captions, with this one
+        drafts = at_likely_lengths(start, model.lengths, written).flatten(0, 1)
+        trace, score = fill_caption(model, features, history, drafts, is_word, config, noise)
+
+        # Keep each photo's likeliest draft that is not one of its captions already.
+        is_repeat = (trace[:, -1:] == written[photo]).all(2).any(1)
+        best = (score + NEVER * is_repeat).view(-1, DRAFTS).argmax(1)
+        trace = trace[photos * DRAFTS + best]
         written = torch.cat([written, trace[:, -1:]], dim=1)
         traces.append(trace)
     return torch.stack(traces, dim=1)
 
 
-# ---- The paper ends here. It does not say how a caption ends, and it has no randomness. ----
+# ---- The paper ends here. It does not say how long a caption is, and its model is large. ----
 
 
-def _fill_words(predict: Predict, start: Tensor, config: Config, ahead: bool = False) -> Tensor:
-    """Mask-predict for a caption, which has a length to choose, in the run's order."""
-    ordered = _from_the_left(predict, ahead) if config.order == "left" else _padding_last(predict)
-    return mask_predict(ordered, start, config.caption_steps)
+def at_likely_lengths(start: Tensor, lengths: Tensor, written: Tensor) -> Tensor:
+    """The length comes first: cut a blank caption (B, L) to likely ones, (B, DRAFTS, L).
 
-
-def _padding_last(predict: Predict) -> Predict:
-    """The paper's order, by confidence, except that padding is always masked again.
-
-    Padding is always the surest guess. Settled first, it would shrink a caption to five words.
+    The last is one that no caption of the photo has had yet, so one draft is sure to be new.
     """
+    likeliest, others = lengths.tensor_split([DRAFTS - 1])
+    was_had = ((written != PAD).sum(2, keepdim=True) == others).any(1)  # (B, others)
+    fresh = others[was_had.int().argmin(1, keepdim=True)]
+    chosen = torch.cat([likeliest.expand(len(start), -1), fresh], dim=1)  # (B, DRAFTS)
 
-    def ordered(words: Tensor, progress: float) -> tuple[Tensor, Tensor, Tensor]:
-        guess, confidence, again = predict(words, progress)
-        padding = (words == MASK) & (guess == PAD)
-        confidence = confidence.masked_fill(padding, -math.inf)
-        return guess, confidence, again + padding.sum(1, keepdim=True)
-
-    return ordered
-
-
-def _from_the_left(predict: Predict, ahead: bool) -> Predict:
-    """Settle words from the left, whatever their confidence, which a small model does better.
-
-    Blanks whose turn has not come are predicted only if `predict` needs to look `ahead`.
-    """
-
-    def ordered(words: Tensor, progress: float) -> tuple[Tensor, Tensor, Tensor]:
-        masked = words == MASK
-        place = torch.arange(words.shape[1], device=words.device).expand_as(words)
-        later = place >= round(progress * words.shape[1])
-        asked = words if ahead else words.masked_fill(masked & later, _LATER)
-        guess = predict(asked, progress)[0] if (asked == MASK).any() else asked
-        ended = ((guess == PAD) & ~later).cumsum(1) > 0  # the first settled [PAD] ends the caption
-        again = (masked & later & ~ended).sum(1, keepdim=True)
-        return guess.masked_fill(ended, PAD), -place.float(), again
-
-    return ordered
+    is_beyond = torch.arange(start.shape[1], device=start.device) >= chosen[..., None]
+    is_blank = (start == MASK).all(1)  # or else it is the user's, and has its length
+    return torch.where(is_beyond & is_blank[:, None, None], PAD, start[:, None])
 
 
-def _word_bias(start: Tensor, barred: Tensor, temperature: float, noise: "Noise") -> Tensor:
-    """What is added to each word's logit at each place of a caption, (B, L, V)."""
-    bias = torch.zeros(*start.shape, len(barred), device=start.device)
-    if temperature:
-        bias = temperature * noise.gumbel(*bias.shape[1:])
-    bias[:, :, barred] = NEVER
-    bias[:, 0, PAD] = NEVER  # a caption has a word at least
-    is_template = (start != MASK).any(1)
-    bias[is_template, :, PAD] = NEVER  # and so has a blank in the user's caption
-    return bias
+def has_surer_neighbour(confidence: Tensor, masked: Tensor) -> Tensor:
+    """Blanks that must wait, (B, L). Neighbours are guessed without knowing each other: "a a"."""
+    of_blanks = F.pad(confidence.masked_fill(~masked, -math.inf), (1, 1), value=-math.inf)
+    left = of_blanks[:, :-2]
+    right = of_blanks[:, 2:]
+    return masked & ((left >= confidence) | (right > confidence))
 
 
-class Noise:
-    """Randomness of its own for each row of a batch, so that no result depends on the others."""
+# ---- Names that releases 0.1 and 0.2 offered here. No command uses them. ----
 
-    def __init__(self, seed: int | tuple[int, ...], rows: Tensor) -> None:
-        """`rows` holds, for each row, any numbers that should choose its noise with `seed`."""
-        self.seed = seed
-        self.rows = rows
-        self.device = rows.device
-        seeds = [zlib.crc32(str((seed, row)).encode()) for row in rows.tolist()]
-        self.generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-
-    def branch(self, *numbers: int) -> "Noise":
-        """Other noise for the same rows, which does not depend on what was drawn before."""
-        seeds = self.seed if isinstance(self.seed, tuple) else (self.seed,)
-        return Noise(seeds + numbers, self.rows)
-
-    def normal(self, *shape: int) -> Tensor:
-        rows = [torch.randn(shape, generator=generator) for generator in self.generators]
-        return torch.stack(rows).to(self.device)
-
-    def gumbel(self, *shape: int) -> Tensor:
-        """The arg-max of logits + t * this is a sample of softmax(logits / t)."""
-        rows = [torch.rand(shape, generator=generator) for generator in self.generators]
-        uniform = torch.stack(rows).to(self.device)
-        uniform = uniform.clamp(min=1e-20)  # whose logarithm is finite
-        return -torch.log(-torch.log(uniform))
-
+from older import sampling as _older  # noqa: E402
 
 Dice = Noise
+write_captions = partial(_older.write_captions, write_in_turn)
+write_caption = partial(_older.write_caption, write_in_turn)
+paint_cells = partial(_older.paint_cells, fill_picture)
 
-
-def __getattr__(name: str) -> Any:
-    """Release 0.1 had these here. They take a whole run or are aids, and have moved."""
-    if name in ("write_captions", "paint_cells", "render", "write_caption", "photo_words"):
-        return getattr(import_module("sample"), f"_released_{name}")
-    if name in ("CANDIDATES", "RETRIES"):
-        return getattr(import_module("phrases"), f"_{name}")
-    raise AttributeError(f"module 'decode' has no attribute {name!r}")
+__all__ = [
+    *("mask_predict", "Predict", "schedule", "choose", "fill_picture", "fill_caption", "NEVER"),
+    *("write_in_turn", "at_likely_lengths", "has_surer_neighbour", "DRAFTS", "Noise"),
+    *("CANDIDATES", "RETRIES", "Dice", "paint_cells", "photo_words", "render"),
+    *("write_caption", "write_captions"),
+]

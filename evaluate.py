@@ -24,13 +24,14 @@ from tqdm import tqdm
 import figures
 import metrics
 import sample
-from config import CAPTIONS, CELLS, MASK, Config, _add_decoding_flags, _with_decoding_flags
+from cli.decoding import add_decoding_flags, with_decoding_flags
+from config import CAPTIONS, CELLS, MASK, Config
 from console import InputError, Parser, command, note, number, shell_line
 from data import SPLITS, Photo, load_dataset
-from decode import Noise
 from features import cached, extract
 from files import open_photo, to_image, write_image
 from files import outputs as _outputs
+from noise import Noise
 from run_folder import SHIPPED, Run, load_run
 from scenes import make_scene
 from text import pad
@@ -91,7 +92,7 @@ def caption_all(run: Run, files: list[Path], seed: int = 0) -> list[list[str]]:
     captions = []
     for start in tqdm(range(0, len(files), BATCH), "captions", delay=2, leave=False):
         features = cached(files[start : start + BATCH], "features").to(run.device)
-        captions += sample._describe(run, features, CAPTIONS, given=(), seed=seed)
+        captions += sample.caption_features(run, features, CAPTIONS, given=(), seed=seed)
     return captions
 
 
@@ -127,7 +128,7 @@ def _check_confidence(
     batches = []
     for start in range(0, len(files), BATCH):
         features = cached(files[start : start + BATCH], "features").to(run.device)
-        batches.append(sample._confidence(run, features, captions[start : start + BATCH]))
+        batches.append(sample.confidence_of(run, features, captions[start : start + BATCH]))
     confidence = torch.cat(batches).numpy()
     if not (confidence.std() and cider.std()):  # what never varies has no correlation
         return {}
@@ -160,10 +161,9 @@ def paint_all(run: Run, photos: list[Photo], count: int, seed: int = 0) -> Tenso
         text = text.to(run.device)
         # Each photo has noise of its own, or those with one prompt would get one picture.
         keys = text.new_tensor([zlib.crc32(ascii(photo.name).encode()) for photo in batch])
-        noise = Noise(seed, text if run.config.format_1 else keys)
         start = text.new_full((len(batch), CELLS), MASK)
-        cells = sample._fill_cells(run, start, text, noise)[:, -1]
-        pictures.append((255 * sample._render(run, cells, noise)).round().byte().cpu())
+        _, painted = sample.paint_batch(run, start, text, Noise(seed, keys))
+        pictures.append((255 * painted).round().byte().cpu())
     return torch.cat(pictures)
 
 
@@ -378,7 +378,7 @@ def main() -> None:
     add("--network", help=metrics.NETWORK_HELP)
     add("--json", action="store_true", help="print a JSON line for each run (default: a table)")
     add("--out", type=Path, metavar="DIR", help="save the scores, the captions and a sheet here")
-    _add_decoding_flags(parser)
+    add_decoding_flags(parser)
     args = parser.parse_args()
     if args.out:
         _outputs.require_own_folder(args.out, "scores.jsonl")
@@ -388,9 +388,7 @@ def main() -> None:
     for run in runs:
         task = args.task or run.config.task
         run.require("i2t" if task == "i2t" else "t2i")
-        run.config = _with_decoding_flags(
-            replace(run.config, data=data.data, task=task), args, task
-        )
+        run.config = with_decoding_flags(replace(run.config, data=data.data, task=task), args, task)
     photos = load_dataset(data)[args.split]
     network = args.network or _default_network(data)
     results = [_measure(run, photos, network, args.seed) for run in runs]

@@ -1,13 +1,13 @@
 """One Transformer for both directions, and the losses that train it.
 
-    captioning   [ photo's grid features | caption 1 | caption 2 ... ]    fill in the masked words
-    painting     [ caption 1 | caption 2 ... | picture's visual tokens ]  fill in the masked cells
+    captioning   [ photo's grid features | caption [SEP] ... caption [SEP] ]   fill in masked words
+    painting     [ its visual tokens     | caption [SEP] ... caption [SEP] ]   fill in masked cells
 
-Read `Transformer.predict_words` and `predict_cells`, then the losses. What the paper does not have
-stands after them. Shapes: B photos, N captions of L tokens, T tokens in a sequence, D width,
-F features in a cell, M masked tokens, and V words or visual tokens to choose from.
+Every token attends to every other. Shapes: B photos, N captions of L tokens, T tokens in a
+sequence, D width, F features in a cell, M masked tokens, V words or visual tokens to choose from.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -15,68 +15,31 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from config import CAPTIONS, CELLS, GRID, MASK, PAD, SEP, SPECIAL, UNK, Config
-from one_way import (
-    _KVCache,
-    _no_looking_ahead,
-    _predict_five_at_once,
-    _predict_next_words,
-    _written,
-)
 
-# Either entry point of the Transformer: (image, text) -> logits of the masked tokens, (M, V)
-_Model = Callable[..., Tensor]
+Model = Callable[[Tensor, Tensor], Tensor]  # (image, text) -> the masked tokens' logits, (M, V)
 
-_MLP_RATIO = 4  # a block's hidden layer is this many times the width, as in BERT
+_MLP_RATIO = 4  # a layer's hidden size is this many times the width, as in BERT
 _PLACE_NORM = 0.7  # where a token is starts a little quieter than what it is, whose norm is 1
-_LEAST_MASKED = 0.1  # the authors mask at least this share of a caption
-_UNPROMPTED = 0.1  # share of paintings trained with no caption, which guidance needs
-_SHARING_REACH = 0.3  # at twice the nearest token's squared distance, a thirtieth of its share
-_OWN_WORDS_SPARED = 8  # a caption needs this many of the commonest words, such as "a", twice
+_SLOWEST_TURN = 1e-3  # radians a place. Such channels hardly turn, and match tokens anywhere
 _LEAST_SPREAD = 0.1  # of the channels' mean spread, so that a near-dead one is not blown up
+_LEAST_WORDS = 0.1  # the authors mask at least this share of a caption ...
+_LEAST_CELLS = 6 / CELLS  # ... and of a picture
+_NO_HISTORY = 0.5  # share of steps that train a first caption: they cost least and matter most
+_UNPROMPTED = 0.1  # share of paintings trained with no caption, which guidance needs
 _TINY = 1e-6  # keeps a logarithm or a division finite
 
 
-class Block(nn.Module):
-    """Attention, then a small network applied to each token."""
+class UnifiedTransformer(nn.Module):
+    def __init__(
+        self, config: Config, words: Tensor, codes: Tensor, features: Tensor, lengths: Tensor
+    ) -> None:
+        """`words` and `codes`, both (V, D), are BERT's embeddings and the centroids, by `pca`.
 
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        width = config.width
-        self.heads = config.heads
-        self.dropout = config.dropout
-        self.norm1 = nn.LayerNorm(width)
-        self.norm2 = nn.LayerNorm(width)
-        self.qkv = nn.Linear(width, 3 * width)
-        self.mix = nn.Linear(width, width)
-        self.up = nn.Linear(width, _MLP_RATIO * width)
-        self.down = nn.Linear(_MLP_RATIO * width, width)
-
-    def forward(self, x: Tensor, barred: Tensor, past: Tensor | None) -> tuple[Tensor, Tensor]:
-        """`barred` is -inf where a token may not look. `past` is cached keys and values."""
-        qkv = self.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1))
-        qkv = qkv.permute(2, 0, 3, 1, 4)  # (3, B, heads, T, D / heads)
-        query, key_value = qkv.split([1, 2])
-        if past is not None:
-            key_value = torch.cat([past, key_value], dim=3)
-        key, value = key_value.unbind()
-
-        # softmax(Q K' / sqrt(d)) V
-        query = query.squeeze(0) * key.shape[3] ** -0.5
-        scores = query @ key.mT + barred.to(key.dtype)  # (B, heads, T, T)
-        attended = scores.softmax(3) @ value
-        attended = self.mix(attended.transpose(1, 2).flatten(2))
-        x = x + F.dropout(attended, self.dropout, self.training)
-
-        hidden = F.relu(self.up(self.norm2(x)))
-        x = x + F.dropout(self.down(hidden), self.dropout, self.training)
-        return x, key_value
-
-
-class Transformer(nn.Module):
-    def __init__(self, config: Config, words: Tensor, codes: Tensor, feature_size: int) -> None:
-        """`words` and `codes`, both (V, D), are BERT's embeddings and the centroids, by `pca`."""
+        `features` are those of some training photos. `lengths` are 1 to L, the likeliest first.
+        """
         super().__init__()
         self.config = config
+        self.lengths = nn.Buffer(lengths)
         width = config.width
         scale = width**-0.5  # gives a vector of variance 1 the norm 1
 
@@ -84,227 +47,249 @@ class Transformer(nn.Module):
         self.words = nn.Parameter(scale * words)
         self.codes = nn.Buffer(scale * codes)  # a visual token enters as its frozen centroid
         self.read_code = nn.Linear(width, width)
-        self.standardise = _Standardise(feature_size) if config.standardise == "yes" else None
-        self.read_feature = nn.Linear(feature_size, width)
-        self.read_caption = nn.Linear(width, width)
+        self.standardise = Standardise(features)
+        self.read_feature = nn.Linear(features.shape[2], width)
         self.masked_word = _embedding(width)
         self.masked_cell = _embedding(width)
         # ... and where it is. Positions restart in each caption; a segment tells captions apart.
         self.position = _embedding(config.length + 1, width)
-        self.segment = _embedding(CAPTIONS, 1, width)
-        self.row = nn.Parameter(_random_walk(GRID, width)[:, None])
-        self.column = nn.Parameter(_random_walk(GRID, width))
+        self.segment = _embedding(CAPTIONS + 1, width)
+        self.row = _embedding(GRID, width)
+        self.column = _embedding(GRID, width)
 
         self.norm_in = nn.LayerNorm(width)
+        self.blocks = nn.ModuleList(Layer(config) for _ in range(config.layers))
         self.norm_out = nn.LayerNorm(width)
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
 
         # Each output layer starts from its tokens' own vectors, so like tokens get like logits.
         self.word_bias = nn.Parameter(torch.zeros(len(words)))
         self.predict_cell = nn.Linear(width, len(codes))
         self.predict_cell.weight.data.copy_(self.codes)
 
-    def predict_words(self, features: Tensor, text: Tensor, whole: Tensor | None = None) -> Tensor:
-        """Captioning: features (B, 64, F) and captions (B, N, L) -> the masked words' logits."""
-        if whole is not None:
-            return _predict_five_at_once(self, features, text, whole)
-        return self._word_logits(self._read_captions(features, text), text == MASK)
+    def forward(self, image: Tensor, text: Tensor) -> Tensor:
+        """An image is its features when it is captioned, and its tokens when it is painted."""
+        if image.is_floating_point():
+            return self.predict_words(image, text)
+        return self.predict_cells(image, text)
 
-    def _read_captions(self, features: Tensor, text: Tensor) -> Tensor:
-        photo = self.embed_features(features)
-        captions = self._embed_captions(text)
-        parts = [photo, *captions.unbind(1)]
-        shown = F.pad(_has_words(text), (1, 0), value=True)
-        outputs = self._trunk(parts, shown, text)
-        return torch.stack(outputs[1:], dim=1)  # (B, N, 1 + L, D)
+    def predict_words(self, features: Tensor, text: Tensor) -> Tensor:
+        """Captioning: features (B, 64, F) and captions (B, N, L) -> the masked words' logits."""
+        image, places = self.read_photo(features)
+        x, words = self.read_text(text)
+        _, x = self.attend(image, places, x, words)
+        masked = self.norm_out(x[words == MASK])  # (M, D)
+        return F.linear(masked, self.words, self.word_bias)
 
     def predict_cells(self, cells: Tensor, text: Tensor) -> Tensor:
         """Painting: visual tokens (B, 64) and captions (B, N, L) -> the masked cells' logits."""
-        captions = self._embed_captions(text)
-        picture = self.embed_cells(cells)
-        parts = [*captions.unbind(1), picture]
-        shown = F.pad(_has_words(text), (0, 1), value=True)
-        outputs = self._trunk(parts, shown)
-        return self._cell_logits(outputs[-1], cells)
+        image, places = self.read_cells(cells)
+        x, words = self.read_text(text)
+        image, _ = self.attend(image, places, x, words)
+        masked = self.norm_out(image[cells == MASK])  # (M, D)
+        return self.predict_cell(masked)
 
-    def _trunk(
-        self, parts: list[Tensor], shown: Tensor, writing: Tensor | None = None
-    ) -> tuple[Tensor, ...]:
-        """What both directions share: the parts, each (B, any, D), go through as one sequence."""
-        sizes = [part.shape[1] for part in parts]
-        barred = self._attention_mask(sizes, shown, writing)
-        x = self.norm_in(torch.cat(parts, dim=1))  # (B, T, D)
-        for block in self.blocks:
-            x, _ = block(x, barred, None)
-        return x.split(sizes, dim=1)
+    def attend(self, image: Tensor, places: Tensor, text: Tensor, words: Tensor) -> list[Tensor]:
+        """What both directions share: image and text go through the layers as one sequence."""
+        sizes = [image.shape[1], text.shape[1]]
+        x = self.norm_in(torch.cat([image, text], dim=1))  # (B, T, D)
+        is_padding = F.pad(words == PAD, (image.shape[1], 0))  # (B, T)
+        angles = rotary_angles(places, text.shape[1], self.config.width // self.config.heads)
+        for layer in self.blocks:
+            x = layer(x, is_padding, angles)
+        return list(x.split(sizes, dim=1))
 
-    def _attention_mask(
-        self, sizes: list[int], shown: Tensor, writing: Tensor | None = None, start: int = 0
-    ) -> Tensor:
-        """Where a token may look, (B, 1, T, T): at its own part and those `shown`, (B, parts).
+    def read_text(self, text: Tensor) -> tuple[Tensor, Tensor]:
+        """Captions (B, N, L) -> the vectors (B, T, D) and ids (B, T) of them joined by [SEP]."""
+        words, position, segment = join(text)
+        x = F.embedding(words.clamp(min=0), self.words)
+        x = torch.where(words[..., None] == MASK, self.masked_word, x)
+        return x + F.embedding(position, self.position) + F.embedding(segment, self.segment), words
 
-        `writing` is the text, in captioning. The paper's attention is "full"; see one_way.py.
-        """
-        part = torch.repeat_interleave(torch.tensor(sizes)).to(shown.device)  # (T,)
-        looking = part[start:, None]
-        visible = shown[:, None, part]
-        if self.config.attention != "full":
-            visible = visible & (part < looking)
-        allowed = visible | (part == looking)
-        barred = torch.where(allowed[:, None], 0.0, -torch.inf)
-        if self.config.attention == "causal" and writing is not None:
-            barred = _no_looking_ahead(barred, writing, start)
-        return barred
-
-    def _word_logits(self, x: Tensor, masked: Tensor) -> Tensor:
-        # A caption's place 0 is its [SEP]. Causal attention reads a word from the place before it.
-        places = x[:, :, :-1] if self.config.attention == "causal" else x[:, :, 1:]
-        return F.linear(self.norm_out(places[masked]), self.words, self.word_bias)
-
-    def _cell_logits(self, x: Tensor, cells: Tensor) -> Tensor:
-        masked = x[cells == MASK]  # (M, D)
-        return self.predict_cell(self.norm_out(masked))
-
-    def _embed_captions(self, text: Tensor, first: int = 0) -> Tensor:
-        """(B, N, L) -> (B, N, 1 + L, D): each caption after a [SEP], numbered from `first`."""
-        text = F.pad(text, (1, 0), value=SEP)
-        x = F.embedding(text.clamp(min=0), self.words)
-        x = torch.where(text[..., None] <= MASK, self.masked_word, x)
-        x = x + _bag_of_words(self, x, text)
-        return x + self.position + self.segment[first : first + text.shape[1]]
-
-    def embed_cells(self, cells: Tensor) -> Tensor:
-        """Visual tokens (B, 64) -> (B, 64, D)."""
+    def read_cells(self, cells: Tensor) -> tuple[Tensor, Tensor]:
+        """Visual tokens (B, 64) -> their vectors (B, 64, D), and each one's row and column."""
         x = F.normalize(self.read_code(self.codes[cells]), dim=2)
         x = torch.where(cells[..., None] == MASK, self.masked_cell, x)
-        return x + self._places()
+        places = _grid_places(GRID, cells.device)
+        return x + self.row[places[:, 0]] + self.column[places[:, 1]], places
 
-    def embed_features(self, features: Tensor) -> Tensor:
-        """Grid features (B, 64, F) -> (B, 1 + 64, D): the whole photo, then each cell."""
-        features, places = _photo_as_shown(self, features, self._places())
-        x = F.normalize(self.read_feature(features), dim=2)
-        return x + places
-
-    def _places(self) -> Tensor:
-        return (self.row + self.column).flatten(0, 1)  # (64, D)
-
-    def embed_text(self, text: Tensor) -> Tensor:
-        """Captions (B, N, L) -> (B, N * (1 + L), D), joined."""
-        return self._embed_captions(text).flatten(1, 2)
-
-    def forward(
-        self,
-        image: Tensor,
-        text: Tensor,
-        cache: "Cache | _KVCache | None" = None,
-        task: str | None = None,
-        **whole: Tensor,
-    ) -> Tensor:
-        """Both entry points behind one call, which is what PyTorch's wrappers need."""
-        task, model = _as_release_called(self, image, cache, task)
-        if task == "next words":
-            return _predict_next_words(self, image, text)
-        predict: _Model = model.predict_words if task == "i2t" else model.predict_cells
-        return predict(image, text, **whole)
+    def read_photo(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Grid features (B, 64, F) -> vectors (B, seen cells, D), and their rows and columns."""
+        side = math.isqrt(self.config.seen_cells)
+        x = _coarser(self.standardise(features), side)
+        # Not in the paper: the same channels go in every cell, against learning photos by heart.
+        x = x * F.dropout(torch.ones_like(x[:, :1]), self.config.feature_dropout, self.training)
+        x = F.normalize(self.read_feature(x), dim=2)
+        places = _grid_places(side, features.device)
+        where = self.row[places[:, 0]] + self.column[places[:, 1]]
+        pooled = (0, 0, x.shape[1] - len(places), 0)  # SigLIP's token for the whole photo has none
+        return x + F.pad(where, pooled), F.pad(places, pooled)
 
 
-def _embedding(*shape: int) -> nn.Parameter:
-    return nn.Parameter(_PLACE_NORM * shape[-1] ** -0.5 * torch.randn(shape))
+class Layer(nn.Module):
+    """Attention, then a small network applied to each token."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        width = config.width
+        self.heads = config.heads
+        self.norm1 = nn.LayerNorm(width)
+        self.norm2 = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.mix = nn.Linear(width, width)
+        self.up = nn.Linear(width, _MLP_RATIO * width)
+        self.down = nn.Linear(_MLP_RATIO * width, width)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, is_padding: Tensor, angles: Tensor) -> Tensor:
+        qkv = self.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1))
+        query, key, value = qkv.permute(2, 0, 3, 1, 4)  # each (B, heads, T, D / heads)
+        query = rotate(query, angles)
+        key = rotate(key, angles)
+
+        # softmax(Q K' / sqrt(d)) V
+        scores = query @ key.mT / math.sqrt(key.shape[3])  # (B, heads, T, T)
+        scores = scores.masked_fill(is_padding[:, None, None], -math.inf)
+        attended = scores.softmax(3) @ value
+        x = x + self.dropout(self.mix(attended.transpose(1, 2).flatten(2)))
+
+        hidden = F.gelu(self.up(self.norm2(x)))
+        return x + self.dropout(self.down(hidden))
 
 
-def _has_words(text: Tensor) -> Tensor:
-    """(B, N, L) -> (B, N). A photo with fewer than N captions has some that are all padding."""
-    return (text != PAD).any(2)
+def join(text: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Captions (B, N, L) -> one row of tokens, with each one's position and segment: (B, T).
+
+    Each caption ends in [SEP], and the padding moves to the end of the row. Segments count back
+    from the last caption, so the one that is being written always has the same.
+    """
+    has_words = (text != PAD).any(2, keepdim=True)  # a photo may have fewer than N captions
+    tokens = torch.cat([text, torch.where(has_words, SEP, PAD)], dim=2)  # (B, N, L + 1)
+    is_token = tokens != PAD
+    position = (is_token.cumsum(2) - 1).clamp(min=0)
+    segment = has_words.flip(1).cumsum(1).flip(1).expand_as(tokens)
+
+    longest = int(is_token.sum((1, 2)).max())
+    order = is_token.flatten(1).argsort(dim=1, descending=True, stable=True)[:, :longest]
+    tokens, position, segment = (x.flatten(1).gather(1, order) for x in (tokens, position, segment))
+    return tokens, position, segment
 
 
-def random_mask(tokens: Tensor, at_least: float = 0.0) -> Tensor:
+def random_mask(tokens: Tensor, at_least: float = 0.0, among: Tensor | None = None) -> Tensor:
     """Choose what to hide: in each row a share drawn from U[0, 1], at least one token.
 
     Decoding starts fully masked and ends unmasked, so training must see every share between.
+    `among` says which tokens may be hidden, if not all.
     """
-    share = torch.rand(*tokens.shape[:-1], 1, device=tokens.device)
-    return _mask_share(tokens, share.clamp(min=at_least))
-
-
-def _mask_share(tokens: Tensor, share: Tensor) -> Tensor:
-    count = (share * tokens.shape[-1]).ceil().clamp(min=1)
-    order = torch.rand(tokens.shape, device=tokens.device).argsort(dim=-1)
-    return order < count  # True where hidden
+    among = torch.ones_like(tokens, dtype=torch.bool) if among is None else among
+    share = torch.rand(*tokens.shape[:-1], 1, device=tokens.device).clamp(min=at_least)
+    count = (share * among.sum(-1, keepdim=True)).ceil().clamp(min=1)
+    lots = torch.rand(tokens.shape, device=tokens.device).masked_fill(~among, math.inf)
+    rank = lots.argsort(dim=-1).argsort(dim=-1)
+    return (rank < count) & among  # True where hidden
 
 
 def unlikelihood(logits: Tensor, used: Tensor, counted: Tensor) -> Tensor:
     """-sum_c w_c log(1 - p(c)), averaged over the M predictions (Welleck et al. 2019).
 
-    `used` (M, any) lists word ids, and `counted` says which of its entries apply.
+    `used` (M, any) lists word ids, and `counted` says which of its entries apply. A word that was
+    used twice is listed twice, which is its weight w_c.
     """
-    p = logits.softmax(1)  # (M, V)
-    w_c = torch.zeros_like(p).scatter_add(1, used, counted.to(p.dtype))  # how often c was used
-    c = w_c.nonzero(as_tuple=True)  # the few words that the sum is over
-    return -(w_c[c] * torch.log(1 - p[c] + _TINY)).sum() / len(p)
+    p = logits.softmax(1).gather(1, used)  # (M, any)
+    return -(counted * torch.log(1 - p + _TINY)).sum() / max(1, len(p))
 
 
-def caption_losses(
-    model: _Model, features: Tensor, text: Tensor, config: Config
+def captioning_loss(
+    model: Model, features: Tensor, text: Tensor, config: Config
 ) -> tuple[Tensor, Tensor]:
-    """Likelihood of masked words given the photo and the earlier captions, and unlikelihood."""
-    hidden = random_mask(text, at_least=_LEAST_MASKED) & _has_words(text)[..., None]
-    if config.attention == "full":
-        text, hidden = _pick_one_caption(text, hidden)
-    masked = text.masked_fill(hidden, MASK)
+    """Likelihood of a caption's masked words, given the photo and the history; and unlikelihood.
 
-    # Not in the paper: one-way attention trains all five captions in one pass.
-    at_once = config.attention != "full" and config.history == "whole"
-    logits = model(features, masked, whole=text) if at_once else model(features, masked)
-    used = _used_words(text if at_once else masked, masked)  # (M, any)
-    return _word_losses(logits.float(), text[hidden], used, config)
+    `text` (B, N, L) is shuffled. Its first caption is written, and some others are the history.
+    """
+    caption = text[:, 0]  # (B, L)
+    earlier = 0 if torch.rand(()) < _NO_HISTORY else int(torch.randint(1, CAPTIONS, ()))
+    history = text[:, 1 : 1 + earlier]
+    hidden = random_mask(caption, _LEAST_WORDS, among=caption != PAD)  # the length is given
+    shown = torch.cat([history, caption.masked_fill(hidden, MASK)[:, None]], dim=1)
+    logits = model(features, shown).float()  # (M, V)
+    targets = caption[hidden]  # (M,)
 
+    surprise = F.cross_entropy(logits, targets, reduction="none", label_smoothing=config.smoothing)
+    is_known = targets != UNK
+    likelihood = surprise[is_known].sum() / is_known.sum().clamp(min=1)
 
-def _word_losses(
-    logits: Tensor, targets: Tensor, used: Tensor, config: Config
-) -> tuple[Tensor, Tensor]:
-    likelihood = F.cross_entropy(
-        logits, targets, ignore_index=UNK, label_smoothing=config.smoothing
-    )
-    # The right word is never a negative. Nor is padding, or the loss would fight a caption's end.
-    # Ids go by frequency, so the first few after the special ones are the commonest words.
-    first_negative = len(SPECIAL) + config.spared_words
-    counted = (used != targets[:, None]) & (used >= first_negative)
-    return likelihood, unlikelihood(logits, used.clamp(min=PAD), counted)
+    # A blank's negatives are the words that it can see, in the history and in its own caption.
+    photo, _ = hidden.nonzero(as_tuple=True)  # of each blank
+    used = shown.flatten(1)[photo].clamp(min=PAD)  # (M, any)
+    counted = (used >= len(SPECIAL)) & (used != targets[:, None])
+    return likelihood, unlikelihood(logits, used, counted)
 
 
-def _pick_one_caption(text: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
-    """Mask one caption of each photo. Those before it are its history; those after it go."""
-    count = _has_words(text).sum(1).view(-1, 1, 1)
-    picked = (torch.rand(count.shape, device=text.device) * count).long()
-    number = torch.arange(text.shape[1], device=text.device)[:, None]  # (N, 1)
-    return text.masked_fill(number > picked, PAD), hidden & (number == picked)
+def painting_loss(model: Model, cells: Tensor, text: Tensor, config: Config) -> Tensor:
+    """Likelihood of a picture's masked visual tokens, given its captions."""
+    # Not in the paper: any number of captions, or none, so that one model takes every prompt.
+    count = int(torch.randint(1, config.prompt_captions + 1, ()))
+    unprompted = torch.rand(len(text), 1, 1, device=text.device) < _UNPROMPTED
+    prompt = text[:, :count].masked_fill(unprompted, PAD)
+
+    hidden = random_mask(cells, _LEAST_CELLS)
+    logits = model(cells.masked_fill(hidden, MASK), prompt).float()  # (M, V)
+    return F.cross_entropy(logits, cells[hidden], label_smoothing=config.smoothing)
 
 
-def _used_words(history: Tensor, masked: Tensor) -> Tensor:
-    """For each masked word, the tokens that it can see: the earlier captions, and its own."""
-    photo, caption, _ = (masked == MASK).nonzero(as_tuple=True)  # each (M,)
-    number = torch.arange(history.shape[1], device=history.device)
-    is_earlier = number < caption[:, None]  # (M, N)
-    earlier = history[photo].masked_fill(~is_earlier[..., None], PAD)  # (M, N, L)
-    return torch.cat([earlier.flatten(1), masked[photo, caption]], dim=1)
+# ---- The paper ends here. The rest lets a small model learn in minutes. ----
 
 
-def paint_loss(model: _Model, cells: Tensor, text: Tensor, config: Config) -> Tensor:
-    """Likelihood of masked visual tokens given the captions."""
-    logits, targets = _predict_hidden_cells(model, cells, text, config)
-    return F.cross_entropy(logits, targets, label_smoothing=config.smoothing)
+def rotary_angles(places: Tensor, words: int, channels: int) -> Tensor:
+    """Rotary positions (Su et al. 2021): how far each token's channels turn, (T, channels).
+
+    A query and a key that turn with their places meet at an angle that tells how far apart they
+    are, so "the word before me" is learned once. Pairs of channels follow the row and the column
+    in turn. The words go on from the picture's corner, along its diagonal.
+    """
+    diagonal = GRID + torch.arange(words, device=places.device)
+    places = torch.cat([places, diagonal[:, None].expand(-1, 2)])  # (T, 2)
+    pair = torch.arange(channels // 2, device=places.device)
+    angles = places[:, pair % 2] * _SLOWEST_TURN ** (pair / len(pair))
+    return torch.cat([F.pad(angles, (0, channels % 2)), -angles.flip(1)], dim=1)
 
 
-def _predict_hidden_cells(
-    model: _Model, cells: Tensor, text: Tensor, config: Config
-) -> tuple[Tensor, Tensor]:
-    text = _vary_prompt(text, config.prompt_captions)
-    hidden = random_mask(cells) if config.cell_masking == "uniform" else _cosine_mask(cells)
-    logits = model(cells.masked_fill(hidden, MASK), text)
-    return logits.float(), cells[hidden]
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """Turn each pair of channels in its plane: the first with the last, and so on inwards."""
+    return x * angles.cos() + x.flip(-1) * angles.sin()
 
 
-# ---- The paper ends here. The rest lets a small model learn in an hour, and decode quickly. ----
+class Standardise(nn.Module):
+    """Each feature less its mean over photos, and over its spread.
+
+    Most of a backbone's vector is the same in every photo, and drowns what tells them apart.
+    """
+
+    def __init__(self, features: Tensor) -> None:
+        super().__init__()
+        spread, mean = torch.std_mean(features, dim=0, correction=0)
+        self.mean = nn.Buffer(mean)
+        self.spread = nn.Buffer(spread + _LEAST_SPREAD * spread.mean() + _TINY)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features - self.mean) / self.spread
+
+
+def _coarser(features: Tensor, side: int) -> Tensor:
+    """Average the 8x8 cells down to side x side. A token before them stays as it is."""
+    pooled, cells = features.tensor_split([-CELLS], dim=1)
+    grid = cells.mT.unflatten(2, (GRID, GRID))  # (B, F, 8, 8)
+    cells = F.avg_pool2d(grid, GRID // side)[:, :, :side, :side].flatten(2).mT
+    return torch.cat([pooled, cells], dim=1)
+
+
+def _grid_places(side: int, device: torch.device) -> Tensor:
+    """The row and column, on the 8x8 grid, of each cell of a side x side grid: (side * side, 2)."""
+    lines = torch.arange(side, device=device) * (GRID // side)
+    return torch.cartesian_prod(lines, lines)
+
+
+def _embedding(*shape: int) -> nn.Parameter:
+    return nn.Parameter(_PLACE_NORM * shape[-1] ** -0.5 * torch.randn(shape))
 
 
 def pca(vectors: Tensor, width: int) -> Tensor:
@@ -315,131 +300,13 @@ def pca(vectors: Tensor, width: int) -> Tensor:
     return projected / projected.std().clamp(min=_TINY)
 
 
-def _random_walk(length: int, width: int) -> Tensor:
-    """Vectors for the rows or columns of the grid, such that neighbours start alike."""
-    walk = torch.randn(length, width).cumsum(0)
-    return width**-0.5 * (walk - walk.mean(0)) / walk.std(0)
+# ---- Names that releases 0.1 and 0.2 offered here. No new run uses them. ----
 
 
-def _bag_of_words(model: Transformer, x: Tensor, text: Tensor) -> Tensor:
-    """Each caption's words in sum, which every token of that caption is told.
-
-    Without it, a small model takes many times longer to learn that "red" belongs with the
-    "top left" of its own caption.
-    """
-    is_word = text >= len(SPECIAL)
-    words = x * is_word[..., None]
-    if model.config.attention == "causal":  # only the words so far
-        return F.normalize(model.read_caption(words.cumsum(2)), dim=3)
-    total = words.sum(2, keepdim=True)
-    return F.normalize(model.read_caption(total), dim=3)
-
-
-def _with_pooled(features: Tensor) -> Tensor:
-    """(B, 1 + 64, F): a token for the whole photo, then the cells. SigLIP brings its own."""
-    if features.shape[1] > CELLS:
-        return features
-    return torch.cat([features.mean(1, keepdim=True), features], dim=1)
-
-
-class _Standardise(nn.Module):
-    """Each channel less its mean over photos, and over its spread.
-
-    Most of a backbone's vector is the same in every cell, and drowns what tells cells apart.
-    """
-
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.mean = nn.Buffer(torch.zeros(1 + CELLS, channels))
-        self.spread = nn.Buffer(torch.ones(1 + CELLS, channels))
-
-    def fit(self, features: Tensor) -> None:
-        """The cells share their figures, and the pooled token has its own."""
-        features = _with_pooled(features)
-        for rows in (slice(0, 1), slice(1, None)):
-            spread, mean = torch.std_mean(features[:, rows].flatten(0, 1), dim=0, correction=0)
-            self.mean[rows] = mean
-            self.spread[rows] = spread + _LEAST_SPREAD * spread.mean() + _TINY
-
-    def forward(self, features: Tensor) -> Tensor:
-        return (features - self.mean) / self.spread
-
-
-def _photo_as_shown(model: Transformer, features: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
-    """Put a pooled token, which has no place, before the cells. In training, hide much of both."""
-    features = _with_pooled(features)
-    if model.standardise:
-        features = model.standardise(features)
-    pooled, cells = features.split([1, CELLS], dim=1)
-    if model.training:  # some of the cells teach nearly as much as all of them, at less cost
-        seen = torch.randperm(CELLS, device=features.device)[: model.config.seen_cells]
-        cells = cells[:, seen]
-        places = places[seen]
-    x = F.layer_norm(torch.cat([pooled, cells], dim=1), features.shape[-1:])
-    # The same channels go in every cell, against learning the photo by heart.
-    kept = F.dropout(torch.ones_like(pooled), model.config.feature_dropout, model.training)
-    return x * kept, F.pad(places, (0, 0, 1, 0))
-
-
-def _cosine_mask(cells: Tensor) -> Tensor:
-    """Hide most of a picture, most of the time, as MaskGIT does (Chang et al. 2022).
-
-    A cell whose neighbours show can be guessed without the text, and so teaches nothing of it.
-    """
-    angle = torch.rand(len(cells), 1, device=cells.device) * torch.pi / 2
-    return _mask_share(cells, angle.cos())
-
-
-def _shared_paint_loss(
-    model: _Model, cells: Tensor, text: Tensor, config: Config, codes: Tensor
-) -> Tensor:
-    """As `paint_loss`, with label smoothing among like tokens: one red cell teaches other reds too.
-
-    Smoothing among all tokens would drown the rare ones, and bright colours are rare.
-    """
-    logits, targets = _predict_hidden_cells(model, cells, text, config)
-    is_target = F.one_hot(targets, len(codes)).bool()
-    distance = torch.cdist(codes[targets], codes).square().masked_fill(is_target, torch.inf)
-    nearest = distance.amin(1, keepdim=True).clamp(min=_TINY)
-    alike = (-distance / (_SHARING_REACH * nearest)).softmax(1)
-    share = config.cell_sharing
-    return F.cross_entropy(logits, (1 - share) * is_target + share * alike)
-
-
-def _vary_prompt(text: Tensor, most: int) -> Tensor:
-    """One to `most` captions, and sometimes none, so that one model paints from any prompt."""
-    count = int(torch.randint(1, most + 1, ()))
-    unprompted = torch.rand(len(text), 1, 1, device=text.device) < _UNPROMPTED
-    return text[:, :count].masked_fill(unprompted, PAD)
-
-
-def _next_word_losses(
-    model: _Model, features: Tensor, text: Tensor, config: Config
-) -> tuple[Tensor, Tensor]:
-    """As `caption_losses`, for just the masks that decoding from the left will meet.
-
-    A random mask seldom leaves the words before a blank and no others, and so teaches that slowly.
-    """
-    written = _written(text)
-    photo, caption, place = written.nonzero(as_tuple=True)  # each (M,)
-    tokens = text[photo].flatten(1)  # (M, N * L)
-    index = torch.arange(tokens.shape[1], device=text.device)
-    own_start = (caption * text.shape[2])[:, None]
-    is_to_come = index >= own_start + place[:, None]
-    is_own_and_common = (index >= own_start) & (tokens < len(SPECIAL) + _OWN_WORDS_SPARED)
-    used = tokens.masked_fill(is_to_come | is_own_and_common, PAD)
-    return _word_losses(model(features, text).float(), text[written], used, config)
-
-
-def _as_release_called(
-    model: Transformer, image: Tensor, cache: "Cache | _KVCache | None", task: str | None
-) -> tuple[str, Transformer | _KVCache]:
-    """Release 0.1 named no task, and its cache was a list."""
-    task = task or ("i2t" if image.is_floating_point() else "t2i")
-    if isinstance(cache, list):
-        cache = _KVCache(model, cache)
-    return task, cache or model
-
-
-Cache = list[Tensor]
 reduce = pca
+
+__all__ = [
+    *("UnifiedTransformer", "Layer", "Model", "Standardise", "join", "rotary_angles", "rotate"),
+    *("random_mask", "unlikelihood", "captioning_loss", "painting_loss", "pca"),
+    *("Block", "Cache", "Transformer", "caption_losses", "paint_loss", "reduce"),
+]

@@ -9,11 +9,12 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from safetensors.torch import load
@@ -22,20 +23,32 @@ from torch.optim import Optimizer
 from tqdm import tqdm
 
 from borrowed.siglip import SigLIP
-from config import NAMED_WEIGHTS, Config
+from config import CELLS, NAMED_WEIGHTS, Config, by_format
 from console import RANK, WORLD_SIZE, InputError, Parser, choose_device, command, failing_as, note
 from features import Backbone, Codebook, grid_backbone
 from files import write, write_tensors
 from gan import Generator
-from model import Transformer
-from phrases import Phrases
+from model import UnifiedTransformer
+from older import loading as older
 from text import Vocabulary
 
-FORMAT = 2
+FORMAT = 3
 SAVE_SECONDS = 60
 SHIPPED = Path(__file__).parent / "pretrained"
 _LOG_LINES = 100  # in a stage's log, however long the stage
 _SEED_STRIDE = 1_000_003  # a prime above any number of steps, so that runs share no step's seed
+
+
+@dataclass
+class WordCounts:
+    """How often the training captions used each word. Older runs count phrases of three."""
+
+    counts: Tensor  # (V,)
+
+    @cached_property
+    def frequency(self) -> np.ndarray:
+        """Each word's share of all, (V,). One use is added, so that none is impossible."""
+        return ((1 + self.counts.double()) / self.counts.sum().clamp(min=1)).numpy()
 
 
 @dataclass
@@ -44,9 +57,9 @@ class Run:
     config: Config
     device: torch.device
     vocabulary: Vocabulary
-    phrases: Phrases
+    phrases: WordCounts
     codebook: Codebook
-    transformer: Transformer
+    transformer: UnifiedTransformer
     generator: Generator | None  # None until the GAN has been trained
     untrained: bool = False  # the Transformer has not taken a step in this run
 
@@ -103,7 +116,10 @@ def _read_metadata(path: Path) -> dict[str, str]:
 
 
 def write_config(folder: Path, config: Config) -> None:
-    text = json.dumps({"format": FORMAT, "settings": asdict(config)}, indent=2)
+    settings = asdict(config)
+    del settings["unified"]  # the format says it
+    format = older.FORMAT if config.is_older else FORMAT
+    text = json.dumps({"format": format, "settings": settings}, indent=2)
     write(folder / "config.json", text.encode() + b"\n")
 
 
@@ -118,7 +134,7 @@ def read_config(folder: Path) -> Config:
                 f"{path}: format {saved['format']} is newer than this code's ({FORMAT}); "
                 "update the code"
             )
-        config = Config(**saved["settings"])
+        config = Config(**saved["settings"], unified=saved["format"] > older.FORMAT)
         if saved["format"] == 1:  # for the settings that it lacks, Config's defaults are right
             config = replace(config, format_1=True)
         if config.weights not in NAMED_WEIGHTS:  # a file, which an exported run holds itself
@@ -129,7 +145,7 @@ def read_config(folder: Path) -> Config:
 def save_run(run: Run, folder: Path, dtype: torch.dtype = torch.float32) -> None:
     write_config(folder, run.config)
     write(folder / "vocabulary.json", json.dumps(run.vocabulary.spelling).encode())
-    write_tensors(folder / "phrases.safetensors", {"triples": run.phrases.triples.int()})
+    write_tensors(folder / "phrases.safetensors", _phrase_tensors(run))
     write_tensors(folder / "codebook.safetensors", _as_type(vars(run.codebook), dtype))
     if run.generator:
         write_tensors(folder / "generator.safetensors", _as_type(run.generator.state_dict(), dtype))
@@ -137,6 +153,23 @@ def save_run(run: Run, folder: Path, dtype: torch.dtype = torch.float32) -> None
     weights = _as_type(run.transformer.state_dict(), dtype)
     mark = {"untrained": "yes"} if run.untrained else None
     write_tensors(folder / "transformer.safetensors", weights, mark)
+
+
+def _phrase_tensors(run: Run) -> dict[str, Tensor]:
+    return {"counts": run.phrases.counts}
+
+
+def _read_phrases(config: Config, saved: dict[str, Tensor], words: int) -> WordCounts:
+    return WordCounts(saved["counts"].view(words))
+
+
+def _empty_transformer(
+    config: Config, words: Tensor, codes: Tensor, feature_size: int
+) -> UnifiedTransformer:
+    tokens = CELLS + (config.backbone == "siglip")  # which has one for the whole photo
+    features = torch.zeros(1, tokens, feature_size)
+    lengths = torch.zeros(config.length, dtype=torch.long)
+    return UnifiedTransformer(config, words, codes, features, lengths)
 
 
 def find_run(folder: str | Path) -> Path:
@@ -158,7 +191,7 @@ def load_run(folder: str | Path = SHIPPED, device: str | None = None) -> Run:
         vocabulary = Vocabulary(json.loads(path.read_bytes()), config.format_1)
     path = folder / "phrases.safetensors"
     with reading(path):
-        phrases = Phrases(read_tensors(path)["triples"].long(), len(vocabulary.tokens))
+        phrases = _read_phrases(config, read_tensors(path), len(vocabulary.tokens))
     path = folder / "codebook.safetensors"
     with reading(path):
         codebook = Codebook(**read_tensors(path))
@@ -169,7 +202,7 @@ def load_run(folder: str | Path = SHIPPED, device: str | None = None) -> Run:
     codes = torch.zeros(len(codebook.centroids), config.width)
     path = folder / "transformer.safetensors"
     with reading(path):
-        transformer = Transformer(config, words, codes, feature_size)
+        transformer = _empty_transformer(config, words, codes, feature_size)
         transformer.load_state_dict(read_tensors(path))
         # Format 1 has no mark, but a layer norm's bias is zero only until the first step.
         untrained = "untrained" in _read_metadata(path) or not transformer.norm_in.bias.any()
@@ -190,8 +223,19 @@ def newest_run(data: str | None = None) -> Path | None:
     """The run in runs/ that was last written to; with `data`, the last one of that dataset."""
     folders = [path.parent for path in Path("runs").glob("*/config.json")]
     if data:
-        folders = [folder for folder in folders if read_config(folder).data == data]
+        folders = [folder for folder in folders if _dataset_of(folder) == data]
     return max(folders, key=lambda folder: folder.stat().st_mtime, default=None)
+
+
+def _dataset_of(folder: Path) -> str | None:
+    """A damaged run is of no dataset, and so does not stand in the way of the others."""
+    with suppress(InputError):
+        return read_config(folder).data
+    return None
+
+
+def has_begun(folder: Path) -> bool:
+    return (folder / "transformer.safetensors").exists()
 
 
 def require_empty(folder: Path, advice: str) -> None:
@@ -339,6 +383,13 @@ def main() -> None:
     _export(load_run(args.run, args.device), args.destination)
     size = sum(file.stat().st_size for file in args.destination.iterdir())
     print(f"{args.destination}: {size / 1e6:.1f} MB")
+
+
+# ---- Runs of formats 1 and 2, and a class that release 0.1 offered here. ----
+
+_phrase_tensors = by_format(_phrase_tensors, older.phrase_tensors)
+_read_phrases = by_format(_read_phrases, older.read_phrases)
+_empty_transformer = by_format(_empty_transformer, older.Transformer)
 
 
 class Stage(Checkpoint):

@@ -15,7 +15,6 @@ import argparse
 import json
 import math
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -23,25 +22,19 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
-import decode
 import figures
-import phrases
+from cli.decoding import add_decoding_flags, with_decoding_flags
 from config import (
     CAPTIONS,
     CELLS,
     GRID,
     MASK,
-    PAD,
-    SEP,
     SPECIAL,
-    UNK,
-    Config,
-    _add_decoding_flags,
-    _with_decoding_flags,
+    by_format,
 )
 from console import InputError, Parser, command, note, number
 from data import read_captions
-from decode import Noise
+from decode import fill_picture, write_in_turn
 from files import (
     MAX_PIXELS,
     find_photos,
@@ -53,7 +46,7 @@ from files import (
 )
 from files import outputs as _outputs
 from files.batches import photo_batches
-from model import Cache, _KVCache, _Model
+from noise import Noise, photo_keys
 from run_folder import SHIPPED, Run, load_run, newest_run
 from text import pad
 
@@ -65,7 +58,6 @@ _MOST = 1000  # captions of a photo, or paintings of a prompt
 _MOST_ON_SHEET = 200  # photos; the sheet is then 35,000 pixels high
 _LARGEST = 4096  # side of an enlarged painting
 _MOST_NAMED = 30  # unknown words in a note
-_KEY_CHANNELS = 8  # a photo's noise is chosen by where this many of its features peak
 
 
 def caption(
@@ -95,10 +87,10 @@ def describe(
     """`caption` for a batch of photos. With `trace`, every step is shown."""
     run.require("i2t")
     features = run.backbone.grid(torch.stack(pixels)).float()
-    return _describe(run, features, n, _listed(given), seed, trace)
+    return caption_features(run, features, n, _listed(given), seed, trace)
 
 
-def _describe(
+def caption_features(
     run: Run, features: Tensor, n: int, given: Sequence[str], seed: int, trace: bool = False
 ) -> list[list[str]]:
     if not 1 <= n <= _MOST:
@@ -112,7 +104,7 @@ def _describe(
             raise InputError(f"a {_BLANK} lies beyond a caption's {run.config.length} tokens")
 
     rows = len(features)
-    steps = _write(run, features, history.repeat(rows, 1, 1), starts.repeat(rows, 1, 1), seed)
+    steps = write(run, features, history.repeat(rows, 1, 1), starts.repeat(rows, 1, 1), seed)
     if trace:
         _show_steps(run, steps)
     written = steps[:, :, -1]  # (B, n, L)
@@ -121,43 +113,11 @@ def _describe(
     return [[run.vocabulary.decode(ids) for ids in photo] for photo in written.tolist()]
 
 
-@torch.inference_mode()
-def _write(
-    run: Run,
-    features: Tensor,
-    given: Tensor,
-    starts: Tensor,
-    seed: int,
-    model: _Model | None = None,
-) -> Tensor:
-    """Each step of each caption, (B, n, steps, L): by the paper's loop, or with the run's aids."""
-    config = run.config
-    model = model or _KVCache(run.transformer).predict_words
-    barred = _barred_tokens(run, whole_words=bool((starts != MASK).any()))
-    noise = Noise(seed, _photo_keys(config, features))
-    inputs = (model, features, given, starts, barred, config, noise)
-    if config.diversity or config.fluency or config.grounding:
-        return phrases._write_in_turn(*inputs, run.phrases)
-    return decode._write_in_turn(*inputs)
-
-
-def _barred_tokens(run: Run, whole_words: bool) -> Tensor:
-    """(V,). In the user's blank a mere piece would join the user's word: "ski [MASK]" -> "skis"."""
-    barred = torch.zeros(len(run.vocabulary.tokens), dtype=torch.bool)
-    if whole_words:
-        barred = torch.tensor(
-            [token not in run.vocabulary.spelling for token in run.vocabulary.tokens]
-        )
-    barred[[SEP, UNK]] = True
-    barred[PAD] = False
-    return barred.to(run.device)
-
-
-def _photo_keys(config: Config, features: Tensor) -> Tensor:
-    """Numbers that differ from photo to photo, and that rounding does not change."""
-    if config.format_1:
-        return features.mean(1).argmax(1)
-    return features[:, :, :_KEY_CHANNELS].argmax(1)
+def write(run: Run, features: Tensor, given: Tensor, starts: Tensor, seed: int) -> Tensor:
+    """Each step of each caption, (B, n, steps, L)."""
+    is_word = run.vocabulary.is_word().to(run.device)
+    noise = Noise(seed, photo_keys(features))
+    return write_in_turn(run.transformer, features, given, starts, is_word, run.config, noise)
 
 
 def _fill_in(run: Run, templates: list[str], ids: list[int]) -> list[str]:
@@ -179,16 +139,17 @@ def _show_steps(run: Run, steps: Tensor) -> None:
 
 
 @torch.inference_mode()
-def _confidence(run: Run, features: Tensor, captions: list[list[str]]) -> Tensor:
+def confidence_of(run: Run, features: Tensor, captions: list[list[str]]) -> Tensor:
     """Not in the paper: how far the photo alone bears each caption out, (B, n) from 0 to 1.
 
     One pass over a blank caption tells how often the model expects each word. A caption's
     confidence is the mean of that over its words, with rare words weighted up as in CIDEr-D.
     """
     length = run.config.length
-    blank = torch.full((len(features), 1, length), MASK, device=run.device)
+    usual = int(run.transformer.lengths[0])
+    blank = torch.full((len(features), 1, usual), MASK, device=run.device)
     p = run.transformer.predict_words(features, blank).softmax(1)
-    expected = p.unflatten(0, (len(features), length)).sum(1).clamp(max=1).cpu()  # (B, V)
+    expected = p.unflatten(0, (len(features), usual)).sum(1).clamp(max=1).cpu()  # (B, V)
     rarity = -torch.from_numpy(run.phrases.frequency).float().log()  # (V,)
     rarity[: len(SPECIAL)] = 0
 
@@ -214,29 +175,22 @@ def _repaint(run: Run, start: Tensor, captions: Sequence[str], seed: int) -> tup
         raise InputError(f"a painting takes one to {CAPTIONS} captions, not {len(captions)}")
     text = encode(run, captions)[None]
     # One seed is the same noise for every prompt, so that changing a word changes little else.
-    noise = Noise(seed, text if run.config.format_1 else text.new_zeros(1))
-    steps = _fill_cells(run, start, text, noise)
-    return steps[0], _render(run, steps[:, -1], noise)[0]
+    steps, pictures = paint_batch(run, start, text, Noise(seed, text.new_zeros(1)))
+    return steps[0], pictures[0]
+
+
+def paint_batch(run: Run, start: Tensor, text: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
+    """The visual tokens after each step, (B, steps, 64), and the pictures, (B, 3, S, S)."""
+    steps = fill_picture(run.transformer, start, text, run.config, noise)
+    return steps, render(run, steps[:, -1], noise)
 
 
 @torch.inference_mode()
-def _fill_cells(
-    run: Run, start: Tensor, text: Tensor, noise: Noise, model: _Model | None = None
-) -> Tensor:
-    """The tokens at every step, (B, steps, 64): by the paper's loop, or with the run's aids."""
-    config = run.config
-    model = model or _KVCache(run.transformer).predict_cells
-    if config.guidance or config.composition or config.paint_temperature:
-        return phrases._paint(model, run.transformer.predict_cells, start, text, config, noise)
-    return decode._fill_picture(model, start, text, config.paint_steps)
-
-
-@torch.inference_mode()
-def _render(run: Run, cells: Tensor, dice: Noise) -> Tensor:
+def render(run: Run, cells: Tensor, noise: Noise) -> Tensor:
     """Visual tokens (B, 64) -> pictures (B, 3, S, S), from 0 to 1."""
     assert run.generator, "checked by Run.require"
     size = run.config.picture_size
-    return run.generator(cells, dice.normal(1, size, size)).clamp(0, 1)
+    return run.generator(cells, noise.normal(1, size, size)).clamp(0, 1)
 
 
 def _photo_tokens(run: Run, image: Image.Image) -> Tensor:
@@ -302,8 +256,10 @@ def caption_files(run: Run, args: argparse.Namespace) -> None:
     records = []
     for paths, pixels in photo_batches(files, run.config.side):
         features = run.backbone.grid(pixels).float()
-        captions = _describe(run, features, args.n or CAPTIONS, args.text, args.seed, args.trace)
-        confidence = _confidence(run, features, captions).tolist()
+        captions = caption_features(
+            run, features, args.n or CAPTIONS, args.text, args.seed, args.trace
+        )
+        confidence = confidence_of(run, features, captions).tolist()
         for path, texts, numbers in zip(paths, captions, confidence, strict=True):
             rounded = [round(value, 2) for value in numbers]
             records.append({"image": str(path), "captions": texts, "confidence": rounded})
@@ -370,7 +326,7 @@ def _reconstruct(run: Run, args: argparse.Namespace) -> None:
     """The photo, beside what the generator makes of its own tokens."""
     photo = open_photo(args.edit)
     cells = _photo_tokens(run, photo)
-    painting = _enlarged(_render(run, cells, Noise(args.seed, cells.new_zeros(1)))[0], args)
+    painting = _enlarged(render(run, cells, Noise(args.seed, cells.new_zeros(1)))[0], args)
     write_image(args.out, figures.row([photo.resize(painting.size), painting], gap=2))
     print(args.out)
 
@@ -408,7 +364,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--size", type=number(int, GRID, _LARGEST), metavar="PIXELS", help="enlarge paintings")
     add("--trace", action="store_true", help="show each step; a painting's go in OUT-trace.png")
     add("--json", action="store_true", help="print one JSON line a photo (default: plain text)")
-    _add_decoding_flags(parser)
+    add_decoding_flags(parser)
     args = parser.parse_args()
 
     sources = [args.image, args.text_file, args.edit]
@@ -442,7 +398,7 @@ def main() -> None:
     if not args.run:
         note(f"using the shipped model; for your own, add --run {newest_run() or 'FOLDER'}")
     task = "i2t" if args.image else "t2i"
-    run.config = _with_decoding_flags(run.config, args, task)
+    run.config = with_decoding_flags(run.config, args, task)
     run.require(task)
     note_losses(run, args.text)
     if args.edit:
@@ -458,39 +414,12 @@ def main() -> None:
         paint_file(run, args)
 
 
-# What release 0.1 offered in decode.py, which still answers to these names.
+# ---- Runs of formats 1 and 2 are decoded in their own way. ----
 
+from older import sampling as _older  # noqa: E402
 
-def _released_write_captions(
-    run: Run, features: Tensor, given: Tensor, starts: Tensor, seed: int
-) -> Tensor:
-    model = partial(run.transformer, cache=_KVCache(run.transformer))
-    return _write(run, features, given, starts, seed, model)
-
-
-def _released_write_caption(
-    run: Run, features: Tensor, text: Tensor, bonus: Tensor, noise: Tensor, cache: Cache
-) -> Tensor:
-    start = text[:, -1]
-    barred = _barred_tokens(run, whole_words=False)
-    bias = noise + decode._word_bias(start, barred, 0, Noise(0, start))
-    model = partial(run.transformer, cache=cache)
-    inputs = (features, text[:, :-1], start, bias, bonus)
-    return phrases._fill_caption(model, *inputs, run.config, run.phrases)
-
-
-def _released_photo_words(run: Run, features: Tensor, cache: Cache) -> Tensor:
-    model = partial(run.transformer, cache=cache)
-    return phrases._photo_words(model, features, run.config.length, run.phrases)
-
-
-def _released_paint_cells(run: Run, text: Tensor, dice: Noise) -> Tensor:
-    start = torch.full((len(text), CELLS), MASK, device=run.device)
-    model = partial(run.transformer, cache=_KVCache(run.transformer))
-    return _fill_cells(run, start, text, dice, model)
-
-
-_released_render = _render
+write = by_format(write, _older.write)
+paint_batch = by_format(paint_batch, _older.paint_batch)
 
 if __name__ == "__main__":
     main()

@@ -1,11 +1,11 @@
-"""Words <-> token ids, with BERT's word pieces and BERT's embeddings to start from.
+"""Words <-> token ids, with BERT's embeddings to start from.
 
-    "A snowboarder!"  ->  a, snowboarder  ->  a, snow, ##board, ##er  ->  3, 4, 5, 6
-                   split_words         word_pieces            Vocabulary.encode
+    "A snowboarder!"  ->  a, snowboarder  ->  3, 4
+                   split_words       Vocabulary.encode
 
-The paper uses all of BERT's vocabulary. We keep only the pieces that the training captions need,
-so that the output layer is small. Languages other than English are not in the paper either: what
-they need is at the foot of this file.
+The paper's tokens are all of BERT's word pieces. Ours are the training captions' commonest words,
+whole: the output layer is small, and blanks that are filled at once cannot make half a word.
+Languages other than English are not in the paper either: what they need is at the foot.
 """
 
 import re
@@ -63,6 +63,13 @@ def word_pieces(word: str, known: dict[str, int]) -> list[str]:
     return pieces
 
 
+def bert_pieces(word: str, known: dict[str, int]) -> list[str]:
+    """How BERT reads one of our words: it drops accents, and splits "t-shirt" and "man's"."""
+    letters = unicodedata.normalize("NFD", word)
+    plain = "".join(letter for letter in letters if unicodedata.category(letter) != "Mn")
+    return [piece for part in re.split("['-]", plain) for piece in word_pieces(part, known)]
+
+
 def bert_ids(bert: str) -> dict[str, int]:
     """Each of BERT's pieces, with its row in BERT's embeddings. "random" knows no pieces."""
     text = ""
@@ -73,10 +80,9 @@ def bert_ids(bert: str) -> dict[str, int]:
 
 
 class Vocabulary:
-    """The words of the training captions, commonest first, each with the pieces that spell it.
+    """The words of the training captions, commonest first, each with the tokens that spell it.
 
-    A run saved in format 1 learned its words by rules that fit only English. `format_1` keeps
-    those rules, since other words would mean nothing to its weights.
+    In a new run that is one token. Older runs spell in pieces, and `format_1` splits as they did.
     """
 
     def __init__(self, spelling: dict[str, list[str]], format_1: bool = False) -> None:
@@ -92,8 +98,11 @@ class Vocabulary:
             return _FORMAT_1_WORD.findall(_normalize(caption))
         return split_words(caption)
 
-    def extended(self, captions: Iterable[str], words: int, bert: str) -> "Vocabulary":
-        """This vocabulary and the commonest `words` of `captions`. Old tokens keep their ids."""
+    def extended(self, captions: Iterable[str], words: int, bert: str = "") -> "Vocabulary":
+        """This vocabulary and the commonest `words` of `captions`. Old tokens keep their ids.
+
+        Each new word is one token, unless it is to be spelled in the pieces of a `bert`.
+        """
         counts = Counter(word for caption in captions for word in self.split(caption))
         known = bert_ids(bert)
         spelling = dict(self.spelling)
@@ -121,8 +130,12 @@ class Vocabulary:
         caption = " ".join(tokens).replace(" ##", "")
         return caption if self.format_1 else _join_characters(caption)
 
+    def is_word(self) -> Tensor:
+        """Which tokens are words, and so may fill a blank: (V,)."""
+        return torch.tensor([token in self.spelling for token in self.tokens])
+
     def embeddings(self, bert: str) -> Tensor:
-        """BERT's vector for each token, and a random one where BERT has none: (V, BERT's width)."""
+        """Each token's vector, (V, BERT's width): the mean of its pieces' in BERT, or random."""
         if bert == "random":
             return torch.randn(len(self.tokens), _RANDOM_WIDTH)
         repository, name = BERTS[bert]
@@ -131,8 +144,9 @@ class Vocabulary:
         noise = torch.randn(len(self.tokens), table.shape[1])
         vectors = table.mean(0) + table.std(0) * noise  # spread as BERT's own are
         for index, token in enumerate(self.tokens):
-            if token in known:
-                vectors[index] = table[known[token]]
+            pieces = [token] if token in known else bert_pieces(token, known)
+            if all(piece in known for piece in pieces):
+                vectors[index] = table[[known[piece] for piece in pieces]].mean(0)
         return vectors
 
 

@@ -8,7 +8,7 @@ What never looks ahead is not changed by what comes later. So it can be computed
 predictions that follow it. Shapes are named as in model.py.
 """
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,9 +16,7 @@ from torch import Tensor
 
 from config import CELLS, MASK, PAD
 
-if TYPE_CHECKING:
-    from model import Transformer
-
+_Transformer = Any  # the class of transformer.py, which imports this file
 _PHOTO = 1 + CELLS  # tokens: the whole photo, and each cell
 
 
@@ -28,7 +26,7 @@ def _has_gap(text: Tensor) -> Tensor:
     return (blank[..., :-1] & ~blank[..., 1:]).any(2)
 
 
-def _no_looking_ahead(barred: Tensor, text: Tensor, start: int) -> Tensor:
+def no_looking_ahead(barred: Tensor, text: Tensor, start: int) -> Tensor:
     """Causal attention: a word may not look at later words. Row 0 of `barred` is token `start`.
 
     A caption with a gap is spared, since the words after a blank help to fill it.
@@ -39,8 +37,8 @@ def _no_looking_ahead(barred: Tensor, text: Tensor, start: int) -> Tensor:
     return barred.masked_fill(is_later & in_order[:, None, start:, None], -torch.inf)
 
 
-def _predict_five_at_once(
-    model: "Transformer", features: Tensor, masked: Tensor, whole: Tensor
+def predict_five_at_once(
+    model: _Transformer, features: Tensor, masked: Tensor, whole: Tensor
 ) -> Tensor:
     """Each caption stands twice: masked, to be predicted, and whole, for later captions to see.
 
@@ -52,35 +50,35 @@ def _predict_five_at_once(
         return pairs.flatten(1, 2)[:, :-1]  # nothing comes after the last whole caption
 
     photo = model.embed_features(features)
-    captions = in_turn(model._embed_captions(masked), model._embed_captions(whole))
+    captions = in_turn(model.embed_captions(masked), model.embed_captions(whole))
     present = (whole != PAD).any(2)
     shown = F.pad(in_turn(torch.zeros_like(present), present), (1, 0), value=True)
-    outputs = model._trunk([photo, *captions.unbind(1)], shown, in_turn(masked, whole))
-    return model._word_logits(torch.stack(outputs[1::2], dim=1), masked == MASK)
+    outputs = model.trunk([photo, *captions.unbind(1)], shown, in_turn(masked, whole))
+    return model.word_logits(torch.stack(outputs[1::2], dim=1), masked == MASK)
 
 
-def _written(text: Tensor) -> Tensor:
+def to_be_written(text: Tensor) -> Tensor:
     """What decoding from the left has to choose: each word, and the [PAD] that ends its caption."""
     is_word = text != PAD
     follows_word = F.pad(is_word, (1, -1))
     return is_word | follows_word
 
 
-def _predict_next_words(model: "Transformer", features: Tensor, text: Tensor) -> Tensor:
-    """The logits of each `_written` token, as if it and all after it were masked.
+def predict_next_words(model: _Transformer, features: Tensor, text: Tensor) -> Tensor:
+    """The logits of each `to_be_written` token, as if it and all after it were masked.
 
     With causal attention no mask is needed for that, and one pass does the work of sixty.
     """
-    return model._word_logits(model._read_captions(features, text), _written(text))
+    return model.word_logits(model.read_captions(features, text), to_be_written(text))
 
 
-class _KVCache:
+class KVCache:
     """Stands in for the model while one batch is decoded, and gives the same logits sooner.
 
     The keys and values of finished tokens are kept. Only the last part may hold masks.
     """
 
-    def __init__(self, model: "Transformer", layers: list[Tensor] | None = None) -> None:
+    def __init__(self, model: _Transformer, layers: list[Tensor] | None = None) -> None:
         self.model = model
         self.layers = [] if layers is None else layers  # each (2, B, heads, T, D / heads)
         self.text: Tensor | None = None  # the captions that those are of
@@ -108,14 +106,14 @@ class _KVCache:
         needed = before_last + places.stop
         x = self._embed_from(cached, features, text)
         shown = F.pad((text != PAD).any(2), (1, 0), value=True)
-        barred = model._attention_mask(sizes, shown, text, cached)
+        barred = model.attention_mask(sizes, shown, text, cached)
         x = self._run(x[:, : needed - cached], barred[:, :, : needed - cached, :needed])
         self.text = text
         if not by_word:  # its words have seen each other, and will change when one does
             self._keep(before_last)
 
         caption = F.pad(x[:, -len(places) :], (0, 0, places.start, span - places.stop))
-        return model._word_logits(caption[:, None], blanks)
+        return model.word_logits(caption[:, None], blanks)
 
     def predict_cells(self, cells: Tensor, text: Tensor) -> Tensor:
         model = self.model
@@ -126,9 +124,9 @@ class _KVCache:
         if not self.layers:
             x = torch.cat([model.embed_text(text), x], dim=1)
         shown = F.pad((text != PAD).any(2), (0, 1), value=True)
-        x = self._run(x, model._attention_mask(sizes, shown, start=self._tokens()))
+        x = self._run(x, model.attention_mask(sizes, shown, start=self._tokens()))
         self._keep(sum(sizes[:-1]))
-        return model._cell_logits(x[:, -CELLS:], cells)
+        return model.cell_logits(x[:, -CELLS:], cells)
 
     def _unchanged(self, text: Tensor, by_word: bool) -> int:
         """How many tokens are as they were in the last call: word by word, or in whole captions."""
@@ -148,7 +146,7 @@ class _KVCache:
         if not token:
             return torch.cat([self.model.embed_features(features), self.model.embed_text(text)], 1)
         caption, place = divmod(token - _PHOTO, 1 + text.shape[2])
-        return self.model._embed_captions(text[:, caption:], caption).flatten(1, 2)[:, place:]
+        return self.model.embed_captions(text[:, caption:], caption).flatten(1, 2)[:, place:]
 
     def _tokens(self) -> int:
         return self.layers[0].shape[3] if self.layers else 0
