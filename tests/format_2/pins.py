@@ -19,7 +19,7 @@ from unittest.mock import patch
 
 import numpy as np
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file, save_file
 
 import evaluate
 import run_folder
@@ -117,6 +117,10 @@ def cells(run):
 
 def paintings(run):
     """Side by side: one for each of PAINTINGS, two of --text-file, and four of `paint_all`."""
+    # After two steps the generator hardly uses its noise, and a change in that would not show.
+    generator = Path(run, "generator.safetensors")
+    weights = load(generator.read_bytes())
+    save_file({key: 30 * x if "noise" in key else x for key, x in weights.items()}, generator)
     for case, flags in PAINTINGS.items():
         call("sample", f"--run {run} --text {shlex.join(PROMPT)} --out {run}-{case}.png {flags}")
     photos = [Photo("a", PROMPT), Photo("b", PROMPT[::-1])]
