@@ -22,8 +22,8 @@ _MLP_RATIO = 4  # a layer's hidden size is this many times the width, as in BERT
 _PLACE_NORM = 0.7  # where a token is starts a little quieter than what it is, whose norm is 1
 _SLOWEST_TURN = 1e-3  # radians a place. Such channels hardly turn, and match tokens anywhere
 _LEAST_SPREAD = 0.1  # of the channels' mean spread, so that a near-dead one is not blown up
-_LEAST_WORDS = 0.1  # the authors mask at least this share of a caption ...
-_LEAST_CELLS = 6 / CELLS  # ... and of a picture
+_LEAST_WORDS = 0.1  # the authors mask at least this share of a caption
+_CELL_SKEW = 3.0  # a cell whose neighbours show is guessed without the text, and teaches little
 _NO_HISTORY = 0.5  # share of steps that train a first caption: they cost least and matter most
 _UNPROMPTED = 0.1  # share of paintings trained with no caption, which guidance needs
 _TINY = 1e-6  # keeps a logarithm or a division finite
@@ -93,9 +93,10 @@ class UnifiedTransformer(nn.Module):
         sizes = [image.shape[1], text.shape[1]]
         x = self.norm_in(torch.cat([image, text], dim=1))  # (B, T, D)
         is_padding = F.pad(words == PAD, (image.shape[1], 0))  # (B, T)
+        barred = torch.where(is_padding[:, None, None], -math.inf, 0.0)
         angles = rotary_angles(places, text.shape[1], self.config.width // self.config.heads)
         for layer in self.blocks:
-            x = layer(x, is_padding, angles)
+            x = layer(x, barred, angles)
         return list(x.split(sizes, dim=1))
 
     def read_text(self, text: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,6 +104,7 @@ class UnifiedTransformer(nn.Module):
         words, position, segment = join(text)
         x = F.embedding(words.clamp(min=0), self.words)
         x = torch.where(words[..., None] == MASK, self.masked_word, x)
+        x = x + caption_sums(x, words, segment)
         return x + F.embedding(position, self.position) + F.embedding(segment, self.segment), words
 
     def read_cells(self, cells: Tensor) -> tuple[Tensor, Tensor]:
@@ -140,16 +142,16 @@ class Layer(nn.Module):
         self.down = nn.Linear(_MLP_RATIO * width, width)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, is_padding: Tensor, angles: Tensor) -> Tensor:
+    def forward(self, x: Tensor, barred: Tensor, angles: Tensor) -> Tensor:
+        """`barred` is -inf at the tokens that none may look at."""
         qkv = self.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1))
         query, key, value = qkv.permute(2, 0, 3, 1, 4)  # each (B, heads, T, D / heads)
         query = rotate(query, angles)
         key = rotate(key, angles)
 
         # softmax(Q K' / sqrt(d)) V
-        scores = query @ key.mT / math.sqrt(key.shape[3])  # (B, heads, T, T)
-        scores = scores.masked_fill(is_padding[:, None, None], -math.inf)
-        attended = scores.softmax(3) @ value
+        scores = (query / math.sqrt(key.shape[3])) @ key.mT  # (B, heads, T, T)
+        attended = (scores + barred.to(scores.dtype)).softmax(3) @ value
         x = x + self.dropout(self.mix(attended.transpose(1, 2).flatten(2)))
 
         hidden = F.gelu(self.up(self.norm2(x)))
@@ -174,14 +176,17 @@ def join(text: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return tokens, position, segment
 
 
-def random_mask(tokens: Tensor, at_least: float = 0.0, among: Tensor | None = None) -> Tensor:
+def random_mask(
+    tokens: Tensor, at_least: float = 0.0, among: Tensor | None = None, skew: float = 1.0
+) -> Tensor:
     """Choose what to hide: in each row a share drawn from U[0, 1], at least one token.
 
     Decoding starts fully masked and ends unmasked, so training must see every share between.
-    `among` says which tokens may be hidden, if not all.
+    `among` says which tokens may be hidden, if not all. A `skew` above 1 favours large shares.
     """
     among = torch.ones_like(tokens, dtype=torch.bool) if among is None else among
-    share = torch.rand(*tokens.shape[:-1], 1, device=tokens.device).clamp(min=at_least)
+    uniform = torch.rand(*tokens.shape[:-1], 1, device=tokens.device)
+    share = (uniform ** (1 / skew)).clamp(min=at_least)
     count = (share * among.sum(-1, keepdim=True)).ceil().clamp(min=1)
     lots = torch.rand(tokens.shape, device=tokens.device).masked_fill(~among, math.inf)
     rank = lots.argsort(dim=-1).argsort(dim=-1)
@@ -231,7 +236,7 @@ def painting_loss(model: Model, cells: Tensor, text: Tensor, config: Config) -> 
     unprompted = torch.rand(len(text), 1, 1, device=text.device) < _UNPROMPTED
     prompt = text[:, :count].masked_fill(unprompted, PAD)
 
-    hidden = random_mask(cells, _LEAST_CELLS)
+    hidden = random_mask(cells, skew=_CELL_SKEW)  # the paper's is 1
     logits = model(cells.masked_fill(hidden, MASK), prompt).float()  # (M, V)
     return F.cross_entropy(logits, cells[hidden], label_smoothing=config.smoothing)
 
@@ -256,6 +261,16 @@ def rotary_angles(places: Tensor, words: int, channels: int) -> Tensor:
 def rotate(x: Tensor, angles: Tensor) -> Tensor:
     """Turn each pair of channels in its plane: the first with the last, and so on inwards."""
     return x * angles.cos() + x.flip(-1) * angles.sin()
+
+
+def caption_sums(x: Tensor, words: Tensor, segment: Tensor) -> Tensor:
+    """Tell each token which words its own caption has, by their sum: (B, T, D).
+
+    Without it, a small model does not learn that "red" belongs with the "top left" of its caption.
+    """
+    is_in_caption = segment[:, :, None] == segment[:, None]  # (B, T, T)
+    is_word = words[:, None] >= len(SPECIAL)
+    return F.normalize((is_in_caption & is_word).to(x.dtype) @ x, dim=2)
 
 
 class Standardise(nn.Module):
@@ -306,7 +321,7 @@ def pca(vectors: Tensor, width: int) -> Tensor:
 reduce = pca
 
 __all__ = [
-    *("UnifiedTransformer", "Layer", "Model", "Standardise", "join", "rotary_angles", "rotate"),
+    *("UnifiedTransformer", "Layer", "Model", "Standardise", "join", "caption_sums", "rotary_angles", "rotate"),
     *("random_mask", "unlikelihood", "captioning_loss", "painting_loss", "pca"),
     *("Block", "Cache", "Transformer", "caption_losses", "paint_loss", "reduce"),
 ]

@@ -46,6 +46,7 @@ TODAY: dict[str, Any] = {
     "standardise": "yes",
     "cell_masking": "uniform",
     "cell_sharing": 0.0,
+    "format_1": False,
 }
 
 
