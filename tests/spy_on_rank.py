@@ -8,8 +8,10 @@ from unittest.mock import patch
 import torch
 
 sys.path.insert(0, sys.argv.pop(1))
+bfloat16 = sys.argv.pop(1) == "bfloat16"
 train = import_module("train")
 with (
+    patch("console.has_bfloat16", return_value=bfloat16),
     patch("train.task_losses", wraps=train.task_losses) as losses,
     patch("os.fsync") as writes,
     patch("train.report"),

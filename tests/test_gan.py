@@ -203,3 +203,27 @@ def test_only_the_generators_losses_move_paintings_and_they_never_move_their_tar
     real = flat_views(0.75)
     sum(gan.generator_losses(by_brightness, real, fake, cells).values()).backward()
     assert fake[0].grad.any() and real[0].grad is None and real[1].grad is None
+
+
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_every_gradient_has_the_strides_of_its_weight(bfloat16):
+    """DistributedDataParallel expects it. From 16 pictures on, any CPU takes oneDNN's kernels."""
+    generator = gan.Generator(CONFIG, torch.randn(10, 6), torch.rand(10, 48))
+    discriminator = gan.Discriminator(CONFIG, 10)
+    resnet = Backbone("resnet18", "random", depth=3)
+    cells = torch.randint(10, (16, 64))
+    with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+        painted = generator(cells, torch.randn(16, 1, 32, 32))
+        views = [painted, *resnet(painted)]
+        losses = gan.generator_losses(discriminator, views, views, cells)
+    sum(losses.values()).backward()
+    for name, weight in [*generator.named_parameters(), *discriminator.named_parameters()]:
+        assert weight.grad.stride() == weight.stride(), name
+
+
+def test_a_1x1_layer_computes_the_convolution_that_its_saved_weights_describe():
+    layer = gan.Spade(4, 6).scale
+    peer = torch.nn.Conv2d(6, 4, 1)
+    peer.load_state_dict(layer.state_dict())
+    x = torch.randn(2, 6, 8, 5)
+    torch.testing.assert_close(layer(x), peer(x))

@@ -180,7 +180,8 @@ def test_the_paper_preset_trains_and_samples_at_a_small_size(cli, no_report, pho
     )
 
 
-def test_two_processes_see_different_photos_end_with_equal_weights_and_one_writes():
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_two_processes_see_different_photos_end_with_equal_weights_and_one_writes(precision):
     shutil.copy(ROOT / "tests" / "spy_on_rank.py", ".")
     loopback = ["--nproc-per-node", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     result = python(
@@ -191,7 +192,10 @@ def test_two_processes_see_different_photos_end_with_equal_weights_and_one_write
         "127.0.0.1",
         "spy_on_rank.py",
         ROOT,
+        precision,
         *TINY,
+        "--gan-batch-size",
+        16,  # from here on, any CPU convolves with the kernels that one with bfloat16 always uses
     )
     assert result.returncode == 0, result.stderr
     assert "strides" not in result.stderr
