@@ -6,6 +6,7 @@ for whatever the user can mend.
 
 import argparse
 import io
+import json
 import math
 import os
 import re
@@ -26,9 +27,23 @@ _INTERRUPTED = 130  # the exit statuses by which a shell reports Ctrl-C and a cl
 _PIPE_CLOSED = 141
 _FIRST_TORCH_FOR_MPS = "2.13"  # before it, some operations crash or are wrong on Apple's GPU
 
-# Most failures of a GPU are plain RuntimeErrors, which only their words tell from a bug of ours.
-_GPU_FAILURE = re.compile(r"\b(AcceleratorError|OutOfMemoryError|CUDA|cuDNN|HIP|MPS)\b")
+# What a terminal would obey, and halves of characters. A file name's bytes that are not UTF-8 are
+# such halves too: those from \udca0 on are no controls, and are printed as they came.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udc9f\udd00-\udfff]")
+
 _USE_THE_CPU = "try --device cpu"
+# Torch reports what the machine lacks in plain errors, which only their words tell from our bugs.
+_MACHINE_FAILURES = {
+    r"\b(BackendCompilerFailed|InductorError|TritonMissing|GPUTooOldForTriton)\b": (
+        "torch could not compile ({cause}); leave out --compile"
+    ),
+    r"\b(AcceleratorError|OutOfMemoryError|CUDA|cuDNN|HIP|MPS)\b": (
+        f"the GPU failed ({{cause}}); {_USE_THE_CPU}"
+    ),
+    r"MemoryError|CPUAllocator|bad_alloc|size calculation overflowed|Overflow when unpacking": (
+        "out of memory ({cause}); ask for a smaller model, batch or picture"
+    ),
+}
 
 
 class InputError(Exception):
@@ -52,10 +67,15 @@ def _cause(error: Exception) -> str:
     return " ".join(words)[:_LONGEST_CAUSE]
 
 
+def printable(text: str) -> str:
+    """Text on one line, which cannot steer a terminal. The escapes are JSON's own."""
+    return _UNPRINTABLE.sub(lambda found: json.dumps(found[0]).strip('"'), text)
+
+
 def note(message: str) -> None:
-    """Tell the user something. Standard output is kept for results."""
+    """Tell the user something, in one line. Standard output is kept for results."""
     if RANK == 0:
-        print(message, file=sys.stderr)
+        print(printable(message), file=sys.stderr)
 
 
 @contextmanager
@@ -75,13 +95,18 @@ def command() -> Iterator[None]:
             os.dup2(nowhere, stream.fileno())  # or Python fails again when it flushes at exit
         sys.exit(_PIPE_CLOSED)
     except (InputError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except RuntimeError as error:
-        if not _GPU_FAILURE.search(repr(error)):
-            raise
-        sys.exit(f"error: the GPU failed ({_cause(error)}); {_USE_THE_CPU}")
+        _fail(str(error))
+    except Exception as error:
+        for words, message in _MACHINE_FAILURES.items():
+            if re.search(words, f"{type(error).__name__}: {error}"):
+                _fail(message.format(cause=_cause(error)))
+        raise
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
+
+
+def _fail(message: str) -> NoReturn:
+    sys.exit(f"error: {printable(message)}")
 
 
 class Parser(argparse.ArgumentParser):

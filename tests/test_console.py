@@ -1,3 +1,4 @@
+import json
 import os
 import shlex
 import subprocess
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 import console
-from console import InputError, choose_device, command
+from console import InputError, choose_device, command, note, printable
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows reports a closed pipe another way")
@@ -99,3 +100,49 @@ def test_a_posix_shell_reads_a_printed_command_back_word_for_word(monkeypatch):
 def test_on_windows_a_printed_command_has_only_double_quotes(monkeypatch, word, quoted):
     monkeypatch.setattr(sys, "platform", "win32")
     assert console.shell_line(["python", word]) == f"python {quoted}"
+
+
+@pytest.mark.parametrize(
+    "allocate",
+    [
+        lambda: torch.empty(10**17),
+        lambda: torch.empty(10**12, 10**12),
+        lambda: torch.empty(10**30),
+        lambda: bytearray(10**18),
+    ],
+)
+def test_running_out_of_memory_ends_in_one_line(allocate):
+    with pytest.raises(SystemExit, match=r"^error: out of memory \(.*\); ask for a smaller.*$"):
+        command()(allocate)()
+
+
+def test_compiling_without_a_compiler_ends_in_one_line(tmp_path):
+    script = "import console, torch; console.command()(torch.compile(torch.sin))(torch.ones(3))"
+    result = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=Path(console.__file__).parent,
+        env=os.environ | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert result.stderr.endswith("; leave out --compile\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("\x1b]0;title\x07a.jpg", r"\u001b]0;title\u0007a.jpg"),
+        ("a\r\nb\x7f\x9b2J", r"a\r\nb\u007f\u009b2J"),
+        ("\udc9b2J and half an emoji \ud83d", r"\udc9b2J and half an emoji \ud83d"),
+        ("C:\\été 🙂 می\u200cرود", "C:\\été 🙂 می\u200cرود"),
+    ],
+    ids=["title", "controls", "halves", "plain"],
+)
+def test_notes_and_errors_show_what_a_terminal_would_obey(text, shown, capsys):
+    note(text)
+    assert capsys.readouterr().err == f"{shown}\n"
+    with pytest.raises(SystemExit) as stop, command():
+        raise InputError(text)
+    assert stop.value.code == f"error: {shown}"
+    assert json.loads(printable(json.dumps(text, ensure_ascii=False))) == text
