@@ -7,7 +7,6 @@ number of its k-means cluster. `python features.py --data PATH` fills the cache 
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -21,6 +20,7 @@ from tqdm import tqdm
 from borrowed.siglip import SigLIP
 from config import CELLS, GRID, PATCH, Config, add_settings, chosen_settings
 from console import RANK, WORLD_SIZE, InputError, Parser, choose_device, command, note
+from data import Photo, load_dataset
 from files import open_photos, to_pixels
 from files.cache import cache_files, cached, is_whole, write_tensors
 from files.cache import digest as digest
@@ -28,12 +28,8 @@ from files.downloads import TRAINING_ADVICE
 from files.weights import load_resnet
 from files.weights import read_weights as read_weights
 
-if TYPE_CHECKING:
-    from data import Photo
-
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]  # the colours' mean and spread
 _DEPTH_OF_8X8 = {64: 2, 128: 3, 256: 4}  # by the photo's size: a ResNet's stage with that output
-_CPU_PHOTOS = 4  # this many at a time stay in a CPU's cache, which is faster than a large batch
 _PHOTOS = 16  # read from disk at a time
 _POINTS = 2048  # compared with the centroids at a time, so that points x centroids fits in memory
 _SEEDING_POINTS = 4096  # the least that k-means++ chooses its first centroids from ...
@@ -77,8 +73,8 @@ class Backbone(nn.Module):
     def grid(self, pixels: Tensor) -> Tensor:
         """(B, 3, S, S) from 0 to 255 -> (B, 64, F), rounded to half precision as the cache is."""
         device = next(self.parameters()).device
-        chunks = pixels.to(device).split(_CPU_PHOTOS if device.type == "cpu" else len(pixels))
-        maps = torch.cat([self(chunk / 255)[-1] for chunk in chunks])  # (B, F, 8, 8)
+        photos = pixels.to(device).split(1)  # in a batch, rounding would depend on the others
+        maps = torch.cat([self(photo / 255)[-1] for photo in photos])  # (B, F, 8, 8)
         return maps.flatten(2).mT.half()
 
 
@@ -224,8 +220,8 @@ def _draw_cells(files: list[Path], count: int) -> tuple[Tensor, Tensor]:
 
 
 def extract(
-    photos: list["Photo"], config: Config, device: torch.device, advice: str = TRAINING_ADVICE
-) -> tuple[list["Photo"], list[Path]]:
+    photos: list[Photo], config: Config, device: torch.device, advice: str = TRAINING_ADVICE
+) -> tuple[list[Photo], list[Path]]:
     """Cache each photo's features and small picture. Returns the readable ones, and their files."""
     files = cache_files([photo.path for photo in photos], config)
     together = WORLD_SIZE > 1 and dist.is_initialized()
@@ -242,26 +238,16 @@ def extract(
 
 
 def _fill_cache(files: dict[Path, Path], backbone: Backbone | SigLIP, config: Config) -> None:
-    paths = list(files)
-    for start in tqdm(range(0, len(paths), _PHOTOS), "features", disable=RANK > 0):
-        large = {}
-        small = {}
-        for path, image in open_photos(paths[start : start + _PHOTOS]):
-            large[path] = to_pixels(image, config.side)
-            small[path] = to_pixels(image, config.picture_size)
-        if not large:
-            continue
-        grids = backbone.grid(torch.stack(list(large.values())))
-        for path, grid in zip(large, grids, strict=True):
-            if not grid.isfinite().all():
-                raise InputError(f"{config.weights}: gives NaN or infinite features for {path}")
-            write_tensors(files[path], {"features": grid, "pixels": small[path]})
+    for path, image in open_photos(tqdm(files, "features", disable=RANK > 0)):
+        grid = backbone.grid(to_pixels(image, config.side)[None])[0]
+        if not grid.isfinite().all():
+            raise InputError(f"{config.weights}: gives NaN or infinite features for {path}")
+        pixels = to_pixels(image, config.picture_size)
+        write_tensors(files[path], {"features": grid, "pixels": pixels})
 
 
 @command()
 def main() -> None:
-    from data import load_dataset  # only this command needs to know what a dataset is
-
     parser = Parser(__doc__)
     names = ("data", "images", "limit", "backbone", "weights", "photo_size", "picture_size")
     add_settings(parser, names)

@@ -25,9 +25,10 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import pil_to_tensor
 from tqdm import tqdm
 
-from console import InputError, Parser, choose_device, command, failing_as, note
+from console import InputError, Parser, choose_device, command, failing_as, note, printable
 from features import Backbone, read_weights
 from files import open_photos, to_pixels
+from files.downloads import from_torch_hub
 from files.scoring import picture_sides, read_scored
 from text import MARKS, space_characters
 
@@ -237,8 +238,10 @@ class FeatureExtractor:
 
 def _load_inception(network: str) -> nn.Module:
     if network == "inception":
-        with failing_as(f"could not download {INCEPTION}; give that file as --network FILE"):
-            state = torch.hub.load_state_dict_from_url(INCEPTION, weights_only=True)
+        with from_torch_hub(INCEPTION, "give that file as --network FILE"):
+            state = torch.hub.load_state_dict_from_url(
+                INCEPTION, check_hash=True, weights_only=True
+            )
     else:
         state = read_weights(network)
     with failing_as(f"{network}: not the weights of FID's Inception network"):
@@ -396,7 +399,7 @@ def print_scores(scores: dict, as_json: bool) -> None:
 
 def as_text(key: str, value: float | str, sign: str = "") -> str:
     decimals = 2 if key in _SMALL_SCORES else 1
-    return f"{value:{sign}.{decimals}f}" if isinstance(value, float) else str(value)
+    return f"{value:{sign}.{decimals}f}" if isinstance(value, float) else printable(str(value))
 
 
 @command()

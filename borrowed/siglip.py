@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from config import GRID
 from console import failing_as, has_bfloat16, mixed_precision
-from files import hub_file
+from files.downloads import downloaded, hub_file
 
 _REPOSITORY = "google/siglip-base-patch16-224"
 _PATCH = 16  # pixels along a patch's side
@@ -111,12 +111,14 @@ class SigLIP(nn.Module):
                 torch.default_generator.manual_seed(0)
                 self.network = VisionTransformer()
         else:
-            is_file = Path(weights).is_absolute()
-            path = weights if is_file else hub_file(_REPOSITORY, "model.safetensors", advice)
             with torch.device("meta"):  # no time is spent on weights that are about to be replaced
                 self.network = VisionTransformer()
-            with failing_as(f"{path}: not the weights of {_REPOSITORY} ({{cause}})"):
-                self.network.load_state_dict(_vision_weights(path), assign=True)
+            if Path(weights).is_absolute():
+                with failing_as(f"{weights}: not the weights of {_REPOSITORY} ({{cause}})"):
+                    self.network.load_state_dict(_vision_weights(Path(weights)), assign=True)
+            else:
+                with downloaded(hub_file(_REPOSITORY, "model.safetensors", advice)) as path:
+                    self.network.load_state_dict(_vision_weights(path), assign=True)
         self.requires_grad_(False).eval().to(device)
         self.device = device
         if has_bfloat16(device):  # rounded once here, and not again for every photo
@@ -126,9 +128,8 @@ class SigLIP(nn.Module):
 
     def grid(self, pixels: Tensor) -> Tensor:
         """(B, 3, 224, 224) from 0 to 255 -> (B, 1 + 64, D): the pooled photo, then each cell."""
-        # One photo's patches keep a CPU busy, and its features then never depend on its batch.
-        chunks = pixels.to(self.device).split(1 if self.device.type == "cpu" else len(pixels))
-        return torch.cat([self._grid(chunk / 255) for chunk in chunks])
+        photos = pixels.to(self.device).split(1)  # in a batch, rounding would depend on the others
+        return torch.cat([self._grid(photo.contiguous() / 255) for photo in photos])
 
     def _grid(self, pictures: Tensor) -> Tensor:
         with mixed_precision(self.device):
@@ -140,7 +141,7 @@ class SigLIP(nn.Module):
         return torch.cat([pooled.float(), cells], dim=1).half()
 
 
-def _vision_weights(path: str) -> dict[str, Tensor]:
+def _vision_weights(path: Path) -> dict[str, Tensor]:
     """The file also holds the text tower, which is never read."""
     weights = {}
     with safe_open(path, "pt") as file:

@@ -1,17 +1,18 @@
 """The feature cache: a file for each photo, in cache/. It is always safe to delete."""
 
 import hashlib
+from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
 from config import Config
-from files.writes import write
+from files import writes
 
 DIGEST_LENGTH = 24  # hexadecimal digits: 96 bits, too many for two photos to share by chance
+write_tensors = partial(writes.write_tensors, durable=False)  # a torn file is computed again
 
 
 def digest(path: Path) -> str:
@@ -23,6 +24,8 @@ def cache_files(photos: list[Path], config: Config) -> dict[Path, Path]:
     weights = config.weights
     if Path(weights).is_absolute():
         weights = digest(Path(weights))
+        if config.backbone != "siglip":  # a folder without this may hold features at eps = 0
+            weights += "-eps"
     elif config.backbone == "siglip" and weights != "random":
         weights = "published"
     folder = Path("cache", f"{config.backbone}-{weights}-{config.side}-{config.picture_size}")
@@ -36,12 +39,6 @@ def is_whole(file: Path) -> bool:
             return set(entry.keys()) == {"features", "pixels"}
     except (SafetensorError, FileNotFoundError):
         return False
-
-
-def write_tensors(file: Path, tensors: dict[str, Tensor]) -> None:
-    """It does not wait for the disk: what a power cut tears is computed again."""
-    on_cpu = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    write(file, save(on_cpu), durable=False)
 
 
 def cached(files: list[Path], what: str) -> Tensor:

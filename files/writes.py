@@ -44,10 +44,10 @@ def write(path: Path, content: bytes, durable: bool = True) -> None:
 
 
 def write_tensors(
-    path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None
+    path: Path, tensors: dict[str, Tensor], metadata: dict | None = None, durable: bool = True
 ) -> None:
     on_cpu = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    write(path, save(on_cpu, metadata))
+    write(path, save(on_cpu, metadata), durable)
 
 
 def write_image(path: Path, image: Image.Image) -> None:

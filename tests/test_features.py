@@ -14,6 +14,7 @@ from console import InputError
 from data import Photo, load_dataset
 from features import Backbone, Codebook, cached, extract, grid_backbone, kmeans, nearest
 from files import hub_file, open_photo, to_pixels, write_tensors
+from files.cache import digest
 from gan import mosaic
 
 CPU = torch.device("cpu")
@@ -37,30 +38,59 @@ def test_backbone_equals_torchvisions_resnet_on_the_hubs_weights():
     )
 
 
-def test_backbone_equals_the_body_of_torchvisions_detector(monkeypatch):
-    """Built as the COCO detector is, on made-up weights whose tiny variances make eps matter."""
+def detector_state(variance):
+    """Made-up weights, whose tiny variances make eps matter."""
     state = detection.fasterrcnn_resnet50_fpn(weights=None, weights_backbone=None).state_dict()
     state = {key: value for key, value in state.items() if "num_batches" not in key}
     for key in [key for key in state if key.endswith("running_var")]:
-        state[key].uniform_(1e-4, 2e-4)
-        state[key.replace("running_var", "weight")].uniform_(0.005, 0.01)
+        state[key].uniform_(variance, 2 * variance)
+        state[key.replace("running_var", "weight")].uniform_(0.5, 1).mul_((variance + 1e-5) ** 0.5)
         state[key.replace("running_var", "running_mean")].normal_(0, 0.1)
+    return state
+
+
+def assert_equals_body(weights, detector):
+    pictures = torch.rand(1, 3, 64, 64)
+    expected = detector.eval().backbone.body(imagenet(pictures))["3"]
+    ours = Backbone("resnet50", weights)(pictures)[-1]
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-3)
+
+
+def test_backbone_equals_the_body_of_torchvisions_detector(monkeypatch):
+    state = detector_state(1e-4)
     monkeypatch.setattr(
         detection.FasterRCNN_ResNet50_FPN_Weights, "get_state_dict", lambda *_, **__: state
     )
-    pictures = torch.rand(1, 3, 64, 64)
-    expected = (
-        detection.fasterrcnn_resnet50_fpn(weights="COCO_V1")
-        .eval()
-        .backbone.body(imagenet(pictures))["3"]
-    )
-    torch.save(state, "detector.pth")
-    for weights in ("coco", "detector.pth"):
-        torch.testing.assert_close(
-            Backbone("resnet50", weights)(pictures)[-1], expected, atol=1e-4, rtol=1e-3
-        )
+    detector = detection.fasterrcnn_resnet50_fpn(weights="COCO_V1")
+    assert_equals_body("coco", detector)
+    torch.save(state, "published.pth")
+    monkeypatch.setattr("files.weights.COCO_DIGEST", digest(Path("published.pth")))
+    assert_equals_body("published.pth", detector)
     with pytest.raises(InputError, match="not the weights of a resnet18"):
-        Backbone("resnet18", "detector.pth")
+        Backbone("resnet18", "published.pth")
+
+
+def test_a_users_own_detector_is_run_as_torchvision_runs_it():
+    state = detector_state(1e-12)  # at eps = 0, these overflow
+    detector = detection.fasterrcnn_resnet50_fpn(weights=None, weights_backbone=None)
+    detector.load_state_dict(state)
+    torch.save(state, "own.pth")
+    assert_equals_body("own.pth", detector)
+
+
+def test_a_photos_features_do_not_depend_on_its_batch():
+    backbone = grid_backbone(SMALL, CPU)
+    pixels = torch.randint(256, (5, 3, 64, 64), dtype=torch.uint8)
+    alone = torch.cat([backbone.grid(photo[None]) for photo in pixels])
+    assert backbone.grid(pixels).equal(alone)
+
+
+def test_an_extraction_that_was_stopped_goes_on_to_the_same_features():
+    photos = load_dataset(Config(limit=6))["train"]
+    _, files = extract(photos, SMALL, CPU)
+    unbroken = cached(files, "features")
+    files[-1].unlink()
+    assert cached(extract(photos, SMALL, CPU)[1], "features").equal(unbroken)
 
 
 def test_features_are_the_same_in_training_and_in_sampling(photo):
