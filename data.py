@@ -3,28 +3,30 @@
 The paper learns from a photo and all its captions at once, so the photo is the unit here: it is
 held out, shuffled and batched together with them. Reading the many formats that datasets come in
 is plumbing, and is left to `files/`; see docs/datasets.md.
+
+A `Photo` is a name, its captions and its file. A `Dataset` has those of "train", "val" and "test".
 """
 
 import hashlib
 import os
+from collections import Counter
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+import files.captions
+import files.folders
+import files.layouts
+import files.records
+import files.search
+import files.splits
+import files.tables
 import scenes
 from config import CAPTIONS, Config
 from console import RANK, WORLD_SIZE
-from files import captions as _captions
-from files import datasets as _datasets
-from files import folders as _folders
-from files import layouts as _layouts
-from files import records as _records
-from files import search as _search
-from files import splits as _splits
-from files import tables as _tables
-from files.datasets import Dataset  # the photos of "train", "val" and "test"
-from files.records import Photo  # a name, its captions and its file
+from files.datasets import Dataset, dataset_folder, declared_splits, find_dataset, join_datasets
+from files.records import Photo
 from text import pad
 
 HELD_OUT = 0.05  # of the training photos, for each split that a dataset lacks
@@ -38,12 +40,12 @@ def load_dataset(config: Config) -> Dataset:
         return {split: _scenes(split, config) for split in scenes.SPLITS}
     datasets = [_load(Path(config.data), config.images)]
     datasets += [_load(Path(path)) for path in config.more_data]
-    return _datasets.join_datasets(datasets, config.limit or None)
+    return join_datasets(datasets, config.limit or None)
 
 
 def _load(path: Path, images: str = "") -> Dataset:
-    photos = _datasets.find_dataset(path, images)
-    return split_photos(photos, _datasets.dataset_folder(path))
+    photos = find_dataset(path, images)
+    return split_photos(photos, dataset_folder(path))
 
 
 def _scenes(split: str, config: Config) -> list[Photo]:
@@ -58,8 +60,8 @@ def split_photos(photos: list[Photo], folder: Path) -> Dataset:
 
     Unlike a shuffle, a hash leaves each photo in its split when others are added or reordered.
     """
-    splits = _datasets.declared_splits(photos, folder)
-    file_names_differ = len({photo.path.name for photo in photos}) == len(photos)
+    splits = declared_splits(photos, folder)
+    by_file_name = _file_names_tell_apart(photos)
     for lacking in ("test", "val"):
         if splits[lacking]:
             continue
@@ -70,13 +72,23 @@ def split_photos(photos: list[Photo], folder: Path) -> Dataset:
             source = "train"
             share = HELD_OUT
         pool = splits[source]
-        names = [photo.path.name if file_names_differ else photo.name for photo in pool]
+        names = [photo.path.name if by_file_name else photo.name for photo in pool]
         draws = [_uniform(lacking + name) for name in names]
         fewest = min(FEWEST_HELD_OUT, len(pool) // 3)  # but no more than a third of a tiny dataset
         cut = max([share, *sorted(draws)[:fewest]])
         splits[lacking] = [photo for photo, draw in zip(pool, draws, strict=True) if draw <= cut]
         splits[source] = [photo for photo, draw in zip(pool, draws, strict=True) if draw > cut]
     return splits
+
+
+def _file_names_tell_apart(photos: list[Photo]) -> bool:
+    """Not where most of them repeat, as in cats/1.jpg and dogs/1.jpg: there the folder counts too.
+
+    Anywhere else, the odd photo whose file name repeats another's just shares that one's draw.
+    """
+    counts = Counter(photo.path.name for photo in photos)
+    repeating = sum(count for count in counts.values() if count > 1)
+    return repeating <= len(photos) / 2
 
 
 def _uniform(label: str) -> float:
@@ -111,18 +123,18 @@ def caption_batch(caption_sets: list[list[list[int]]], length: int) -> Tensor:
 
 
 # What `files/` does for datasets, under the names that this module offers.
-SPLITS = _splits.SPLITS
-SPLIT_NAME = _splits.SPLIT_NAME
-SPLIT_ALIASES = _splits.SPLIT_ALIASES
-IMAGE_COLUMNS = _records.IMAGE_COLUMNS
-CAPTION_COLUMNS = _records.CAPTION_COLUMNS
-FLICKR_LINE = _captions.FLICKR_LINE
-CAPTION_FILES = _folders.CAPTION_FILES
-caption_files = _folders.caption_files
-column_name = _records.column_name
-locate = _search.locate
-read_captions = _layouts.read_captions
-read_json = _layouts.photos_only(_captions.read_json)
-read_record = _layouts.photos_only(_records.read_record)
-read_rows = _layouts.photos_only(_captions.read_rows)
-read_table = _layouts.photos_only(_tables.read_table)
+SPLITS = files.splits.SPLITS
+SPLIT_NAME = files.splits.SPLIT_NAME
+SPLIT_ALIASES = files.splits.SPLIT_ALIASES
+IMAGE_COLUMNS = files.records.IMAGE_COLUMNS
+CAPTION_COLUMNS = files.records.CAPTION_COLUMNS
+FLICKR_LINE = files.captions.FLICKR_LINE
+CAPTION_FILES = files.folders.CAPTION_FILES
+caption_files = files.folders.caption_files
+column_name = files.records.column_name
+locate = files.search.locate
+read_captions = files.layouts.read_captions
+read_json = files.layouts.photos_only(files.captions.read_json)
+read_record = files.layouts.photos_only(files.records.read_record)
+read_rows = files.layouts.photos_only(files.captions.read_rows)
+read_table = files.layouts.photos_only(files.tables.read_table)

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from console import InputError
-from files.records import Photo, Rows, cleaned, read_record
+from files.photos import has_photo_suffix
+from files.records import Rows, find_columns, read_record
 from files.remarks import EXCERPT, Remark, excerpt
 from files.tables import TITLE_LINES, read_table
 from files.text import read_text
@@ -53,8 +54,8 @@ def read_flickr(lines: Lines) -> Rows:
     for where, line in lines:
         match = FLICKR_LINE.match(line)
         if match:
-            photo = Photo(match["image"], [match["caption"]], source="Flickr's token format")
-            yield from cleaned(photo, where)
+            record = {"image": match["image"], "captions": [match["caption"]]}
+            yield from read_record(record, where, line, "Flickr's token format")
         else:
             yield Remark(where, "skipped, it is not 'photo#number <tab> caption'", line)
 
@@ -72,41 +73,46 @@ def parse_json(path: Path, text: str) -> Any:
 
 
 def read_json(path: Path, content: Any) -> Rows:
-    if isinstance(content, list) or "images" not in content:  # COCO's results, or a single record
-        records = content if isinstance(content, list) else [content]
-        for number, record in enumerate(records, 1):
+    if isinstance(content, list):  # such as COCO's results
+        for number, record in enumerate(content, 1):
             yield from read_record(record, f"{path}, record {number}")
-    elif "annotations" in content:
-        yield from read_coco(path, content)
+    elif "images" in content:
+        yield from (read_coco if "annotations" in content else read_karpathy)(path, content)
+    elif find_columns(tuple(content)).image:
+        yield from read_record(content, f"{path}, record 1")
     else:
-        yield from read_karpathy(path, content)
+        yield from read_keyed(path, content)
+
+
+def read_keyed(path: Path, content: dict[str, Any]) -> Rows:
+    """Under each photo's name: a caption, an object that holds captions, or a list of either."""
+    for key, value in content.items():
+        # A key that is no file's name yields to any photo that its object names.
+        column = "image" if has_photo_suffix(key) else "picture"
+        for item in value if value and isinstance(value, list) else [value]:
+            record = {column: key} | (item if isinstance(item, dict) else {"caption": item})
+            yield from read_record(record, f"{path}, key {key!r}", source="JSON keyed by photo")
 
 
 def read_coco(path: Path, content: dict[str, Any]) -> Rows:
     names = {str(image.get("id")): image.get("file_name") for image in content["images"]}
     for number, annotation in enumerate(content["annotations"], 1):
         where = f"{path}, annotation {number}"
-        caption = annotation.get("caption")
-        if not isinstance(caption, str) or annotation.get("image_id") is None:
-            cause = "it needs an image_id and a caption"
-            yield Remark(where, f"skipped, {cause}", json.dumps(annotation, ensure_ascii=False))
+        caption, image_id = annotation.get("caption"), annotation.get("image_id")
+        if not isinstance(caption, str) or image_id is None:
+            yield Remark(where, "skipped, it needs an image_id and a caption", str(annotation))
             continue
-        image_id = str(annotation["image_id"])
-        name = names.get(image_id) or image_id
-        yield from cleaned(Photo(name, [caption], id=image_id, source="COCO's annotations"), where)
+        record = annotation | {"image": names.get(str(image_id)) or image_id, "caption": [caption]}
+        yield from read_record(record, where, caption, "COCO's annotations")
 
 
 def read_karpathy(path: Path, content: dict[str, Any]) -> Rows:
     for number, image in enumerate(content["images"], 1):
-        where = f"{path}, image {number}"
-        sentences = image.get("sentences") or []
-        captions = [sentence.get("raw") for sentence in sentences]
-        complete = captions and all(isinstance(caption, str) for caption in captions)
-        if not complete or not image.get("filename"):
-            cause = "it needs a filename, and sentences with their raw text"
-            yield Remark(where, f"skipped, {cause}", json.dumps(image, ensure_ascii=False))
-            continue
-        name = "/".join(filter(None, [image.get("filepath"), image["filename"]]))
-        split = image.get("split") or ""
-        image_id = str(image.get("cocoid", ""))
-        yield from cleaned(Photo(name, captions, split, image_id, source="Karpathy's split"), where)
+        has_cocoid = image.get("cocoid") is not None
+        record = {
+            "image": "/".join(filter(None, [image.get("filepath"), image.get("filename")])),
+            "captions": [sentence.get("raw") for sentence in image.get("sentences") or []],
+            "split": image.get("split"),
+            "image_id": image.get("cocoid" if has_cocoid else "imgid", ""),
+        }
+        yield from read_record(record, f"{path}, image {number}", source="Karpathy's split")

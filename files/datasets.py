@@ -8,13 +8,7 @@ from console import InputError, note
 from files.layouts import read_photos
 from files.records import Photo
 from files.search import locate
-from files.splits import (
-    SPLITS,
-    flickr_lists,
-    split_of_caption_file,
-    splits_in_paths,
-    standard_split,
-)
+from files.splits import SPLITS, flickr_lists, split_of_caption_file, splits_by_path, standard_split
 
 Dataset = dict[str, list[Photo]]  # the photos of each split
 
@@ -44,8 +38,8 @@ def declared_splits(photos: list[Photo], folder: Path) -> Dataset:
     else:
         splits = [standard_split(photo.split) for photo in photos]
     if not any(splits):
-        by_path = splits_in_paths([os.path.abspath(photo.path) for photo in photos])
-        by_path = by_path or splits_in_paths([photo.name for photo in photos])
+        by_path = splits_by_path([os.path.abspath(photo.path) for photo in photos])
+        by_path = by_path or splits_by_path([photo.name for photo in photos])
         if by_path:
             note(f"{folder}: the photos' paths name their splits")
             splits = by_path
@@ -83,7 +77,7 @@ def join_datasets(datasets: list[Dataset], limit: int | None) -> Dataset:
             photos = [photo for photo in dataset[split] if split_of[real[photo.path]] == split]
             for photo in photos[:limit]:
                 first = by_file.setdefault(real[photo.path], replace(photo))
-                new = [text for text in photo.captions if text not in first.captions]
-                first.captions = first.captions + new
+                known = set(first.captions)
+                first.captions = first.captions + [t for t in photo.captions if t not in known]
         joined[split] = list(by_file.values())
     return joined

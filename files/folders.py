@@ -1,12 +1,14 @@
-"""Which files in a dataset's folder hold its captions."""
+"""Which files in a folder are photos, and which hold their captions."""
 
 import os
-from collections import defaultdict
-from fnmatch import fnmatchcase
-from pathlib import Path
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from statistics import mode
 
 from console import InputError, note
-from files.photos import has_photo_suffix
+from files.captions import read_rows
+from files.photos import OTHER_FORMATS, has_photo_suffix
+from files.records import Photo
 from files.splits import split_of_caption_file
 
 # What to look for, in this order and in any case.
@@ -15,11 +17,11 @@ CAPTION_FILES = (
     *("Flickr8k.token.txt", "*.token", "captions.*", "metadata.*", "results.csv", "*/metadata.*"),
     *("*.csv", "*.tsv", "*.jsonl", "*.json"),
 )
-NESTED_FILES = ("metadata.*", "captions.*", "*.csv", "*.tsv", "*.jsonl")  # then, at any depth
+NESTED_FILES = ("metadata.*", "captions.*", "*.csv", "*.tsv", "*.jsonl", "*.json")  # at any depth
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 SIDECAR_SUFFIXES = (".txt", ".caption")
 TEXT_SUFFIXES = (*TABLE_SUFFIXES, ".json", ".txt", ".token")
-HUB_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")  # no captions
+HUB_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")  # no captions
 
 
 def files_under(folder: Path) -> list[Path]:
@@ -35,9 +37,21 @@ def files_under(folder: Path) -> list[Path]:
 
 def leads_back(folder: Path) -> bool:
     """Whether this is a link to a folder that it lies in, which a walk would never leave."""
-    if not folder.is_symlink():
-        return False
-    return folder.resolve() in [above.resolve() for above in folder.absolute().parents]
+    return folder.is_symlink() and folder.resolve() in map(Path.resolve, folder.absolute().parents)
+
+
+def find_photos(path: Path) -> list[Path]:
+    """The photos in and under a folder, by name. Anything but a folder is taken to be a photo."""
+    if not path.is_dir():
+        return [path]
+    found = [path / place for place in files_under(path) if is_photo(place)]
+    if not found:
+        raise InputError(f"{path}: no photos in this folder")
+    return found
+
+
+def is_photo(place: Path) -> bool:
+    return has_photo_suffix(place.name) or place.suffix.lower() in OTHER_FORMATS
 
 
 def find_sidecars(places: list[Path]) -> dict[Path, Path]:
@@ -60,20 +74,20 @@ def caption_files(folder: Path) -> list[Path]:
     """A dataset's caption file, or one for each split or folder. None if it has only sidecars."""
     places = files_under(folder)
     sidecars = find_sidecars(places)
-    described = {text.with_suffix("") for text in sidecars.values()}
-    candidates = []
-    for place in places:
-        if place.suffix.lower() not in TEXT_SUFFIXES or place.name in HUB_DESCRIPTIONS:
-            continue
-        # Beside p1.png and p1.txt, p1.json is about that photo. But captions.txt is no sidecar.
-        if place.with_suffix("") not in described or place.stem.lower() == "captions":
-            candidates.append(place)
+    own = {text.with_suffix("") for text in sidecars.values()}
+    texts = [p for p in places if p.suffix.lower() in TEXT_SUFFIXES and p.name not in HUB_FILES]
+    # Beside p1.png and p1.txt, p1.json is about that photo. But captions.txt is no sidecar.
+    candidates = [p for p in texts if p.stem.lower() == "captions" or p.with_suffix("") not in own]
+    stems = {place.stem.lower() for place in places if is_photo(place)}
 
-    searches = [(pattern, pattern.count("/") + 1) for pattern in CAPTION_FILES]
-    searches += [(pattern, 0) for pattern in (NESTED_FILES[:1] if sidecars else NESTED_FILES)]
-    for pattern, depth in searches:
-        found = [place for place in candidates if matches(place, pattern, depth)]
-        if found:
+    patterns = [f"/{pattern.lower()}" for pattern in CAPTION_FILES]  # from the folder's top
+    patterns += NESTED_FILES[:1] if sidecars else NESTED_FILES
+    for pattern in patterns:
+        found = [p for p in candidates if PurePosixPath("/", p.as_posix().lower()).match(pattern)]
+        if found and sidecars and not any(lists_photos(folder / p, stems) for p in found):
+            note(f"{folder / found[0]}: passed over, as no photo's caption can be read from it")
+            candidates = sorted(set(candidates) - set(found))
+        elif found:
             found = with_other_splits(found, candidates)
             check_unambiguous(folder, found)
             note_unread_splits(folder, found, candidates)
@@ -86,11 +100,13 @@ def caption_files(folder: Path) -> list[Path]:
     )
 
 
-def matches(place: Path, pattern: str, depth: int) -> bool:
-    """A pattern is for the whole place at its depth, or with depth 0 for the name alone."""
-    if depth == 0:
-        return fnmatchcase(place.name.lower(), pattern)
-    return len(place.parts) == depth and fnmatchcase(place.as_posix().lower(), pattern.lower())
+def lists_photos(file: Path, stems: set[str]) -> bool:
+    """Statistics and settings do not. A file called captions.* does, or its fault is told."""
+    with suppress(Exception):
+        names = (row.name for row in read_rows(file) if isinstance(row, Photo))
+        if any(has_photo_suffix(name) or Path(name).name.lower() in stems for name in names):
+            return True
+    return file.stem.lower() == "captions"
 
 
 def is_metadata(place: Path) -> bool:
@@ -109,10 +125,8 @@ def check_unambiguous(folder: Path, found: list[Path]) -> None:
     """Several files are one dataset if each has its split, or as metadata a folder of its own."""
     rivals = found
     if all(map(is_metadata, found)):
-        by_folder = defaultdict(list)
-        for place in found:
-            by_folder[place.parent].append(place)
-        rivals = max(by_folder.values(), key=len)
+        fullest = mode(place.parent for place in found)
+        rivals = [place for place in found if place.parent == fullest]
     elif all(map(split_of_caption_file, found)):
         return
     if len(rivals) > 1:
@@ -120,8 +134,8 @@ def check_unambiguous(folder: Path, found: list[Path]) -> None:
 
 
 def note_unread_splits(folder: Path, found: list[Path], candidates: list[Path]) -> None:
-    beside = [place for place in candidates if place.parent == found[0].parent]
+    beside = [place for place in set(candidates) - set(found) if place.parent == found[0].parent]
     tables = [place for place in beside if place.suffix.lower() in TABLE_SUFFIXES]
-    unread = [place for place in tables if place not in found and split_of_caption_file(place)]
+    unread = sorted(filter(split_of_caption_file, tables))
     if unread:
         note(f"{folder}: {found[0]} is read, and not {unread[0]}; give all splits one format")

@@ -43,16 +43,13 @@ def font_runs(text: str, size: int) -> Iterator[tuple[str, Font]]:
 
 def best_font(text: str) -> tuple[str, int]:
     """The first font that gets furthest into `text`, and how many characters that is."""
-    best = PILLOWS
-    furthest = 0
+    reach = {}
     for name in font_names():
-        drawable = list(takewhile(partial(has_glyph, name), text))
-        if len(drawable) > furthest:
-            best = name
-            furthest = len(drawable)
-        if furthest == len(text):
+        reach[name] = len(list(takewhile(partial(has_glyph, name), text)))
+        if reach[name] == len(text):
             break
-    return best, furthest
+    best = max(reach, key=reach.__getitem__)
+    return best if reach[best] else PILLOWS, reach[best]
 
 
 def font_names() -> Iterator[str]:

@@ -4,32 +4,27 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from functools import wraps
+from functools import cache, partial, wraps
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import ParamSpec
 
 from console import InputError, failing_as, note
 from files.captions import numbered_lines, read_rows
-from files.folders import caption_files, files_under, find_sidecars
-from files.photos import has_photo_suffix
-from files.records import Photo, Rows, cleaned
+from files.folders import caption_files, files_under, find_sidecars, is_photo
+from files.photos import OTHER_FORMATS
+from files.records import Photo, Rows, read_record
 from files.remarks import Remark, summarise
 from files.splits import split_of_caption_file, standard_split
 from files.text import read_text
-
-Arguments = ParamSpec("Arguments")
 
 
 def read_captions(path: Path, keep_empty: bool = False) -> list[Photo]:
     """Every photo that a caption file or a dataset's folder names, each under a name of its own."""
     photos = read_photos(path, keep_empty)
-    sources = defaultdict(set)
-    for photo in photos:
-        sources[photo.name].add(photo.source)
+    sources = Counter(name for name, _ in {(photo.name, photo.source) for photo in photos})
     merged: dict[str, Photo] = {}
     for photo in photos:
         name = photo.name
-        if len(sources[name]) > 1:  # train.csv and test.csv both have a 0.png
+        if sources[name] > 1:  # train.csv and test.csv both have a 0.png
             name = f"{photo.split}/{name}"
         if name in merged:
             merged[name].captions += photo.captions
@@ -53,7 +48,9 @@ def read_photos(path: Path, keep_empty: bool = False) -> list[Photo]:
         wordless += [row.name] * (len(row.captions) - len(captions))
         if not captions:
             continue
-        earlier = next((photo for photo in by_name[row.name] if same_split(photo, row)), None)
+        split = standard_split(row.split)  # a table may give it on one of a photo's rows only
+        same = (p for p in by_name[row.name] if not split or standard_split(p.split) in ("", split))
+        earlier = next(same, None)
         if earlier:
             earlier.captions += captions
             earlier.split = earlier.split or row.split
@@ -72,12 +69,6 @@ def read_photos(path: Path, keep_empty: bool = False) -> list[Photo]:
     return photos
 
 
-def same_split(first: Photo, second: Photo) -> bool:
-    """A table may give a photo's split on one of its rows only."""
-    splits = {standard_split(first.split), standard_split(second.split)}
-    return len(splits - {""}) <= 1
-
-
 def all_rows(path: Path) -> Rows:
     if not path.is_dir():
         yield from rows_in_place(path, Path(path.name), split="")
@@ -94,13 +85,11 @@ def all_rows(path: Path) -> Rows:
 def rows_in_place(file: Path, place: Path, split: str) -> Rows:
     """A file's rows, with names that start from the dataset's folder."""
     home = "" if place.parent.name.lower() == "annotations" else place.parent.as_posix()
-    names: dict[str, str] = {}  # most photos have five rows, and paths are slow to make
+    from_home = cache(partial(full_name, home))  # most photos have five rows, and paths are slow
     with failing_as(f"{file}: not a caption file, or a broken one ({{cause}})"):
         for row in read_rows(file):
             if isinstance(row, Photo):
-                if row.name not in names:
-                    names[row.name] = full_name(home, row.name)
-                row.name = names[row.name]
+                row.name = from_home(row.name)
                 row.split = row.split.strip() or split
                 row.source = f"{place.as_posix()}: {row.source}"
             yield row
@@ -119,10 +108,10 @@ def read_sidecars(folder: Path) -> Rows:
     sidecars = find_sidecars(places)
     sharers = Counter(sidecars.values())
     source = f"{folder.resolve().name}: captions in a text file beside each photo, one a line"
-    for place in places:
-        if not has_photo_suffix(place.name):
-            continue
-        if place not in sidecars:
+    for place in filter(is_photo, places):
+        if place.suffix.lower() in OTHER_FORMATS and place not in sidecars:
+            yield Remark(str(folder / place), "skipped, it cannot be read; convert it to JPEG")
+        elif place not in sidecars:
             yield Remark(str(folder / place), "skipped, there is no .txt beside it")
         elif sharers[sidecars[place]] > 1:
             yield Remark(str(folder / place), "skipped, another photo has the same .txt")
@@ -131,14 +120,14 @@ def read_sidecars(folder: Path) -> Rows:
             name = unicodedata.normalize("NFC", place.as_posix())
             lines = numbered_lines(file, read_text(file)) or [(str(file), "")]
             for where, line in lines:
-                yield from cleaned(Photo(name, [line], source=source), where)
+                yield from read_record({"image": name, "captions": [line]}, where, line, source)
 
 
-def photos_only(reader: Callable[Arguments, Rows]) -> Callable[Arguments, Iterator[Photo]]:
+def photos_only(reader: Callable[..., Rows]) -> Callable[..., Iterator[Photo]]:
     """A reader that prints its remarks, for use on its own."""
 
     @wraps(reader)
-    def read(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Iterator[Photo]:
+    def read(*args: object, **kwargs: object) -> Iterator[Photo]:
         rows = list(reader(*args, **kwargs))
         summarise(row for row in rows if isinstance(row, Remark))
         return (row for row in rows if isinstance(row, Photo))

@@ -4,72 +4,71 @@ import os
 import struct
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 from torch import Tensor
 
 from console import InputError, note
 
 MAX_PIXELS = 120_000_000  # above a phone's 108 megapixels; as RGB, about half a gigabyte
+MAX_TEXT = 64 * 2**20  # bytes of a PNG's texts. Image generators save whole workflows in them
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = MAX_TEXT
 APPLE_FORMATS = (".heic", ".heif")
+# Photos that Pillow may not read, such as cameras' raw files. They are named, and not overlooked.
+OTHER_FORMATS = (
+    *(*APPLE_FORMATS, ".hif", ".jxl", ".jxr", ".dng", ".raw", ".cr2", ".cr3", ".crw", ".nef"),
+    *(".nrw", ".arw", ".sr2", ".raf", ".orf", ".rw2", ".rwl", ".pef", ".srw", ".x3f", ".3fr"),
+)
 NOT_PHOTOS = {".h5", ".hdf", ".mpg", ".mpeg", ".ps", ".eps"}  # although Pillow knows them
-# EXIF's orientation -> what sets the photo upright
-UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 @cache
 def photo_suffixes() -> set[str]:
-    """Apple's are among them, so that such photos are named as unreadable and not overlooked."""
+    """Without cameras' raw files, which often lie beside a JPEG of the same name."""
     known = Image.registered_extensions()
     readable = {suffix for suffix, kind in known.items() if kind in Image.OPEN}
-    return (readable - NOT_PHOTOS) | {".mpo", *APPLE_FORMATS}
+    return (readable - NOT_PHOTOS) | {".mpo", ".avif", *APPLE_FORMATS}
 
 
 def has_photo_suffix(name: str) -> bool:
-    return os.path.splitext(name)[1].lower() in photo_suffixes()
+    return os.path.splitext(name.strip())[1].lower() in photo_suffixes()
 
 
-def find_photos(path: Path) -> list[Path]:
-    """The photos in and under a folder, by name. Anything but a folder is taken to be a photo."""
-    if not path.is_dir():
-        return [path]
-    found = []
-    for file in sorted(path.rglob("*")):
-        hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
-        if has_photo_suffix(file.name) and not hidden and not file.is_dir():
-            found.append(file)
-    if not found:
-        raise InputError(f"{path}: no photos in this folder")
-    return found
+@contextmanager
+def decoding(path: str | Path) -> Iterator[None]:
+    """Each of Pillow's decoders fails in a way of its own."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except InputError:
+        raise
+    except Exception as error:
+        suffix = Path(path).suffix.lower()
+        if isinstance(error, Image.DecompressionBombError):
+            cause = f"larger than the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
+        elif isinstance(error, ValueError) and "MAX_TEXT" in str(error):
+            cause = f"carries more text than the limit of {MAX_TEXT // 2**20} MB; save it without"
+        elif suffix in OTHER_FORMATS and os.path.isfile(path):
+            cause = f"{suffix[1:].upper()} cannot be read; convert it to JPEG"
+        elif isinstance(error, Image.UnidentifiedImageError):
+            cause = "not a picture"
+        else:
+            cause = getattr(error, "strerror", None) or f"broken picture ({error})"
+        raise InputError(f"{path}: {cause}") from None
 
 
 def open_photo(path: Path) -> Image.Image:
     """Read a photo as upright RGB."""
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            return to_rgb(image)
-    except Image.DecompressionBombError:
-        cause = f"larger than the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
-    except Image.UnidentifiedImageError:
-        is_apples = path.suffix.lower() in APPLE_FORMATS
-        cause = "HEIC cannot be read; convert it to JPEG" if is_apples else "not a picture"
-    except (OSError, ValueError, SyntaxError) as error:
-        cause = getattr(error, "strerror", None) or f"broken picture ({error})"
-    raise InputError(f"{path}: {cause}")
+    with decoding(path), Image.open(path) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        image.load()  # here, a failure names the path as it was given
+        return to_rgb(image)
 
 
 def open_photos(paths: Iterable[Path]) -> Iterator[tuple[Path, Image.Image]]:
@@ -83,28 +82,27 @@ def open_photos(paths: Iterable[Path]) -> Iterator[tuple[Path, Image.Image]]:
 
 def to_rgb(image: Image.Image) -> Image.Image:
     """A picture in any mode -> upright RGB, on white where it was transparent."""
-    image = turn_upright(image)
-    if image.mode[0] in "IF":
-        image = to_8_bits(image)
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert("RGB")
+    with decoding(os.fsdecode(getattr(image, "filename", "") or "the image")):
+        image.load()  # Pillow reads the pixels only now. It also turns a TIFF, and drops its tag
+        image = turn_upright(image)
+        if image.mode[0] in "IF":
+            image = to_8_bits(image)
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return image.convert("RGB")
 
 
 def turn_upright(image: Image.Image) -> Image.Image:
-    """Pillow's `exif_transpose` also writes every other tag anew, and fails on any odd one."""
-    image.load()  # this turns a TIFF and drops its tag, so it comes first
+    """`exif_transpose` writes every other tag anew, and fails on any odd one. So it gets none."""
     try:
-        orientation = image.getexif().get(ExifTags.Base.Orientation)
-    except (SyntaxError, ValueError, struct.error):  # broken tags beside good pixels
+        orientation = image.getexif()[ExifTags.Base.Orientation]
+    except (KeyError, SyntaxError, ValueError, struct.error):  # also broken tags by good pixels
         return image
-    if orientation not in UPRIGHT:
-        return image
-    upright = image.transpose(UPRIGHT[orientation])
-    for block in ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp"):
-        upright.info.pop(block, None)  # or it would be turned a second time
-    return upright
+    untagged = image.copy()
+    untagged.info = {key: value for key, value in image.info.items() if key == "transparency"}
+    untagged.getexif()[ExifTags.Base.Orientation] = orientation
+    return ImageOps.exif_transpose(untagged)
 
 
 def to_8_bits(image: Image.Image) -> Image.Image:

@@ -27,6 +27,7 @@ CAPTION_COLUMNS = (
     *("caption", "captions", "text", "comment", "description"),
     *("sentence", "sentences", "prompt", "alt_text"),
 )
+FLAG_COLUMNS = ("is_rejected", "is_precanned")  # VizWiz's marks for spam, and for a stock phrase
 MAYBE_SPLIT_COLUMNS = ("set", "subset", "partition")  # only where the cell names a split
 
 STRING = r"""(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""
@@ -38,6 +39,10 @@ TAG = r"</?(?:{})(?:\s+[\w-]+\s*=[^<>]*)?\s*/?>"
 INLINE_TAG = re.compile(TAG.format("a|b|i|u|em|strong|span|font|small|sub|sup|code|mark"), re.I)
 BLOCK_TAG = re.compile(TAG.format("br|p|div|hr|img|li|ul|ol|h[1-6]|td|tr|figcaption"), re.I)
 TERMINAL_CODE = re.compile(r"\x1b\[[\d;]*m|\x00")  # colours in a program's captured output
+# What other programs' tokenizers put around a caption: <start> a dog <end> <pad> <pad>
+MARKER = r"(?:[<\[][/|]?(?:s|start|end|[bes]os|pad|cls|sep|\w{1,9}oftext)\|?[>\]]|(?:start|end)seq)"
+MARKERS = re.compile(rf"^(?:\s*+{MARKER})++|(?:{MARKER}\s*+)++(?=[.\s]*+$)", re.I)
+NO_FILE_NAME = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")  # zero, or half a character
 ENTITY = re.compile(r"&#?\w{1,32};")
 
 
@@ -79,14 +84,16 @@ def bare(name: str) -> str:
 def find_columns(names: tuple[str, ...]) -> Columns:
     written = {bare(name): name for name in names}
     images = [written[bare(column)] for column in IMAGE_COLUMNS if bare(column) in written]
-    families = [numbered(names, column) for column in CAPTION_COLUMNS]
+    stems = [(name, bare(name).rstrip("0123456789")) for name in names]  # "Caption 2" is a caption
+    families = [[name for name, stem in stems if stem == bare(kind)] for kind in CAPTION_COLUMNS]
     captions = next(filter(None, families), [])
     image = images[0] if images else None
 
     description = f'photos in column "{image}", captions in {quoted(captions)}'
     lookalikes = [name for family in families for name in family]
     lookalikes += [name for name in names if "caption" in name.lower()]
-    unread = [name for name in dict.fromkeys(lookalikes) if name not in captions]
+    read = set(captions)
+    unread = [name for name in dict.fromkeys(lookalikes) if name not in read]
     if unread:
         description += f"; not read: {quoted(unread)}"
     maybe_splits = [written[column] for column in MAYBE_SPLIT_COLUMNS if column in written]
@@ -94,24 +101,23 @@ def find_columns(names: tuple[str, ...]) -> Columns:
     return Columns(image, captions, split, maybe_splits, written.get("imageid"), description)
 
 
-def numbered(names: tuple[str, ...], column: str) -> list[str]:
-    """The names such as "caption", "caption 2" and "Caption_3"."""
-    return [name for name in names if bare(name).rstrip("0123456789") == bare(column)]
-
-
 def quoted(names: list[str]) -> str:
     return ", ".join(f'"{name}"' for name in names)
 
 
-def read_record(record: Any, where: str, line: str = "") -> Rows:
-    """A table's row or a JSON object: one photo, with one caption or several."""
+def read_record(record: Any, where: str, line: str = "", source: str = "") -> Rows:
+    """One photo, with its captions as plain text. The rows of every format pass through here."""
     columns = find_columns(tuple(record) if isinstance(record, dict) else ())
     name = record[columns.image] if columns.image else None
     try:
         if not isinstance(name, str | int) or not str(name).strip():
             raise ValueError(f"it names no photo (in {IMAGE_COLUMNS[0]!r} or the like)")
+        if NO_FILE_NAME.search(str(name)):
+            raise ValueError("no file can have this name")
         if not columns.captions:
             raise ValueError(f"it has no caption (in {CAPTION_COLUMNS[0]!r} or the like)")
+        if any(str(record.get(column)).lower() in ("true", "1") for column in FLAG_COLUMNS):
+            raise ValueError(f"its caption is marked {' or '.join(FLAG_COLUMNS)}")
         captions = captions_in([record[column] for column in columns.captions])
     except ValueError as cause:
         yield Remark(where, f"skipped, {cause}", line or json.dumps(record, ensure_ascii=False))
@@ -122,7 +128,20 @@ def read_record(record: Any, where: str, line: str = "") -> Rows:
         if not split and standard_split(str(record[column])) in SPLITS:
             split = record[column]
     number = str(record[columns.id]) if columns.id else ""
-    yield from cleaned(Photo(str(name), captions, split, number, source=columns.description), where)
+
+    plain_captions = []
+    for caption in captions:
+        if len(caption) > MAX_CAPTION:
+            raise InputError(
+                f"{where}: a caption of {len(caption):,} characters, and the limit is "
+                f"{MAX_CAPTION:,}: {excerpt(caption)}"
+            )
+        plain = without_markup(caption)
+        if plain != caption:
+            yield Remark(where, "markup removed", caption)
+        plain = plain.encode(errors="ignore").decode()  # JSON can hold half an emoji
+        plain_captions.append(" ".join(plain.split()))
+    yield Photo(str(name), plain_captions, split, number, source=source or columns.description)
 
 
 def captions_in(cells: list[Any]) -> list[str]:
@@ -156,27 +175,10 @@ def unpack_list(cell: str) -> list[Any]:
     return [cell]
 
 
-def cleaned(photo: Photo, where: str) -> Rows:
-    """The photo with its captions as plain text. Those of every format pass through here."""
-    captions = []
-    for caption in photo.captions:
-        if len(caption) > MAX_CAPTION:
-            raise InputError(
-                f"{where}: a caption of {len(caption):,} characters, and the limit is "
-                f"{MAX_CAPTION:,}: {excerpt(caption)}"
-            )
-        plain = without_markup(caption)
-        if plain != caption:
-            yield Remark(where, "markup removed", caption)
-        plain = plain.encode(errors="ignore").decode()  # JSON can hold half an emoji
-        captions.append(" ".join(plain.split()))
-    photo.captions = captions
-    yield photo
-
-
 def without_markup(caption: str) -> str:
     if "&" in caption:  # `html.unescape` alone would find "&not" in "pens&notes"
         caption = ENTITY.sub(lambda entity: html.unescape(entity[0]), caption)
+    caption = MARKERS.sub("", caption)
     if "<" in caption:
         caption = INLINE_TAG.sub("", caption)
         caption = BLOCK_TAG.sub(" ", caption)

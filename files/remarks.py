@@ -35,4 +35,4 @@ def summarise(remarks: Iterable[Remark]) -> None:
         for remark in alike[:EXAMPLES]:
             note(str(remark))
         if len(alike) > EXAMPLES:
-            note(f"and {len(alike) - EXAMPLES} more: {what}")
+            note(f"and {len(alike) - EXAMPLES} more, {len(alike)} in all: {what}")

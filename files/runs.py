@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from console import InputError, failing_as, note
 from files.cache import DIGEST_LENGTH, digest
 from files.datasets import Dataset
+from files.records import Photo
 from files.writes import write
 
 RECORD = "dataset.json"
@@ -20,17 +21,13 @@ RECORD = "dataset.json"
 def locked(folder: Path) -> Iterator[None]:
     """The system holds the lock, so a killed training leaves none behind."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
     try:
-        lock.acquire(blocking=False)
+        held = FileLock(folder / ".lock").acquire(blocking=False)
     except Timeout:
-        raise InputError(
-            f"{folder}: another training is writing here; name another --out"
-        ) from None
-    try:
+        message = f"{folder}: another training is writing here; name another --out"
+        raise InputError(message) from None
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 def fingerprint(dataset: Dataset) -> dict[str, dict[str, str]]:
@@ -67,6 +64,17 @@ def require_same_dataset(folder: Path, dataset: Dataset) -> None:
             f"{folder}: the dataset has changed since this run began ({'; '.join(changes)}); "
             f"restore it, or fine-tune with --init {folder}"
         )
+
+
+def trained_on(folder: Path, photos: list[Photo]) -> int | None:
+    """How many of these pictures, under any name, the run trained on. None if it has no record."""
+    path = folder / RECORD
+    if not path.exists():
+        return None
+    with failing_as(f"{path}: damaged ({{cause}})"):
+        entries = json.loads(path.read_bytes()).values()
+        training = {entry["picture"] for entry in entries if entry["split"] == "train"}
+    return sum(digest(photo.path) in training for photo in photos)
 
 
 def differences(old: dict[str, dict[str, str]], new: dict[str, dict[str, str]]) -> list[str]:

@@ -1,15 +1,16 @@
 """What metrics.py needs of its files: which references go with which photo, and pictures' sizes."""
 
-import warnings
 from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
 from PIL import Image
 
 from console import InputError, note
+from files.folders import find_photos
 from files.layouts import read_captions
-from files.photos import find_photos, open_photos
+from files.photos import decoding
 from files.records import Photo
+from files.search import endings
 
 CaptionSets = list[list[str]]  # the captions of each photo
 
@@ -33,28 +34,30 @@ def read_scored(captions: Path, references: Path | None) -> tuple[CaptionSets, C
             "had no references that were clearly theirs: left out"
         )
     matched = [photo for photo in photos if photo.name in matches]
-    ours = [photo.captions for photo in matched]
-    theirs = [matches[photo.name].captions for photo in matched]
-    return ours, theirs
+    return [each.captions for each in matched], [matches[each.name].captions for each in matched]
 
 
 def match(photos: list[Photo], references: list[Photo]) -> dict[str, Photo]:
     """Each photo's reference, by the photo's name. Where there is doubt, a photo gets none.
 
     Two files seldom start their paths at the same folder, so paths are compared from the end:
-    "photos/june/a.jpg" is "june/a.jpg" rather than "july/a.jpg". COCO's results give a number.
+    "photos/june/a.jpg" is "june/a.jpg" rather than "july/a.jpg". COCO's results give a number:
+    the id that the references declare, or if no photo has such an id, the stem of a file's name.
     """
+    names = {photo.name for photo in photos}
+    by_id = {reference.id for reference in references if reference.id in names}
+    exact = defaultdict(list)
     known = defaultdict(list)
     for reference in references:
-        for key in {reference.id, PurePosixPath(reference.name).stem, *endings(reference.name)}:
+        exact[reference.id if reference.id in by_id else reference.name].append(reference)
+        stems = [] if by_id and reference.id else [PurePosixPath(reference.name).stem]
+        for key in {*stems, *endings(reference.name)}:
             known[key].append(reference)
 
     claims = defaultdict(list)  # a reference's name -> (how well it fits, a photo's name)
     for photo in photos:
-        shared = next((ending for ending in endings(photo.name) if ending in known), None)
-        if shared is None:
-            continue
-        candidates = [each for each in known[shared] if each.name == shared] or known[shared]
+        shared = next((end for end in endings(photo.name) if end in exact or end in known), "")
+        candidates = exact.get(shared) or known.get(shared, [])
         if len(candidates) == 1:
             fit = (len(shared), shared == photo.name)
             claims[candidates[0].name].append((fit, photo.name))
@@ -62,18 +65,11 @@ def match(photos: list[Photo], references: list[Photo]) -> dict[str, Photo]:
     # If only "july/a.jpg" has references, "june/a.jpg" claims them too. The better fit wins.
     matches = {}
     for reference in references:
-        claimed = claims[reference.name]
-        best = max((fit for fit, _ in claimed), default=None)
-        winners = [name for fit, name in claimed if fit == best]
+        best = max((fit for fit, _ in claims[reference.name]), default=None)
+        winners = [name for fit, name in claims[reference.name] if fit == best]
         if len(winners) == 1:
             matches[winners[0]] = reference
     return matches
-
-
-def endings(name: str) -> list[str]:
-    """A path and its endings, longest first: a/b/c.jpg, b/c.jpg, c.jpg."""
-    parts = name.split("/")
-    return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
 def picture_sides(folder: Path) -> dict[Path, int]:
@@ -81,8 +77,8 @@ def picture_sides(folder: Path) -> dict[Path, int]:
     sides = {}
     for path in find_photos(folder):
         try:
-            with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
+            with decoding(path), Image.open(path) as image:
                 sides[path] = min(image.size)
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-            list(open_photos([path]))  # which fails as well, and tells the user why
+        except InputError as error:
+            note(f"skipped {error}")
     return sides

@@ -5,6 +5,7 @@ import os
 import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path, PureWindowsPath
 
 from console import InputError, note
@@ -14,7 +15,7 @@ from files.records import Photo
 from files.splits import split_mentioned, standard_split, strictest
 
 NAMED = 10  # missing photos that the note names
-Index = dict[tuple[str, ...], list[Path]]  # the end of a path -> the places that end so
+Index = dict[str, list[Path]]  # the end of a path -> the places that end so
 
 
 @dataclass
@@ -34,57 +35,58 @@ def locate(photos: list[Photo], root: Path, split: str = "") -> list[Photo]:
     there = [os.path.isfile(root / photo.name) for photo in photos]
     taken = {Path(photo.name) for photo, exact in zip(photos, there, strict=True) if exact}
     index = {} if all(there) else index_files(root, taken)
+    choose = cache(partial(choose_place, root, index))  # many photos may ask the same
     matches = []
     for photo, exact in zip(photos, there, strict=True):
         if exact:
             matches.append(Match(photo, Path(photo.name), photo.name.count("/"), exact=True))
-        else:
-            matches.append(search(photo, root, index, standard_split(photo.split) or split))
+            continue
+        end = next(filter(index.get, endings(folded(photo.name))), None)
+        name = photo.name.rpartition("/")[2]
+        place = choose(end, name, standard_split(photo.split) or split) if end else None
+        folders = end.count("/") if end and place else 0
+        matches.append(Match(photo, place, folders, ambiguous=bool(end and not place)))
     drop_strays(matches)
     settle_claims(matches)
     report(matches, root)
     return one_photo_a_file(matches, root)
 
 
-def folded(name: str) -> tuple[str, ...]:
-    """A path's parts, as file systems that ignore case compare them."""
-    return tuple(unicodedata.normalize("NFC", name).casefold().split("/"))
+def folded(name: str) -> str:
+    """A path as file systems that ignore case compare it."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
-def without_suffix(parts: tuple[str, ...]) -> tuple[str, ...]:
-    if not has_photo_suffix(parts[-1]):
-        return parts
-    return (*parts[:-1], os.path.splitext(parts[-1])[0])
+def without_suffix(name: str) -> str:
+    return os.path.splitext(name)[0] if has_photo_suffix(name) else name
+
+
+def endings(name: str) -> list[str]:
+    """A path and its endings, longest first: a/b/c.jpg, b/c.jpg, c.jpg."""
+    parts = name.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
 def index_files(root: Path, taken: set[Path]) -> Index:
     index = defaultdict(list)
     for place in files_under(root):
-        parts = folded(place.as_posix())
-        for spelling in {parts, without_suffix(parts)}:
+        name = folded(place.as_posix())
+        for spelling in {name, without_suffix(name)}:
             # A file that has its own row answers to its whole path only.
-            for start in range(1 if place in taken else len(parts)):
-                index[spelling[start:]].append(place)
+            for end in [spelling] if place in taken else endings(spelling):
+                index[end].append(place)
     return dict(index)
 
 
-def search(photo: Photo, root: Path, index: Index, split: str) -> Match:
-    parts = folded(photo.name)
-    endings = (parts[start:] for start in range(len(parts)))
-    ending = next((ending for ending in endings if ending in index), None)
-    if ending is None:
-        return Match(photo, None, 0)
-
-    places = index[ending]
+def choose_place(root: Path, index: Index, end: str, name: str, split: str) -> Path | None:
+    """Of the places with this end, the one that fits best. None if different files fit alike."""
+    places = index[end]
     if len(places) > 1:
-        name = photo.name.rpartition("/")[2]
         places = [place for place in places if place.name == name] or places
         places = [place for place in places if in_folder_of(split, place)] or places
     place = min(places, key=lambda place: len(place.parts))
     others = (other for other in places if other != place)
-    if not all(is_copy(root / place, root / other) for other in others):
-        return Match(photo, None, 0, ambiguous=True)
-    return Match(photo, place, len(ending) - 1)
+    return place if all(is_copy(root / place, root / other) for other in others) else None
 
 
 def in_folder_of(split: str, place: Path) -> bool:
@@ -142,10 +144,8 @@ def by_place(matches: list[Match]) -> dict[Path, list[Match]]:
 
 
 def report(matches: list[Match], root: Path) -> None:
-    lost = []
-    for match in matches:
-        if not match.place:
-            lost.append(f"{match.photo.name} (ambiguous)" if match.ambiguous else match.photo.name)
+    unplaced = [match for match in matches if not match.place]
+    lost = [match.photo.name + (" (ambiguous)" if match.ambiguous else "") for match in unplaced]
     if len(lost) == len(matches):
         example = f", such as {lost[0]}," if lost else ""
         raise InputError(

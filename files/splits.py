@@ -59,7 +59,7 @@ def split_of_caption_file(place: Path) -> str:
     return split_mentioned(place.with_suffix("").parts) or (start[0] if start else "")
 
 
-def splits_in_paths(paths: Sequence[str]) -> list[str]:
+def splits_by_path(paths: Sequence[str]) -> list[str]:
     """The split that each photo's path names. Empty, unless the paths tell photos apart."""
     parts = [path.replace(os.sep, "/").split("/") for path in paths]
     shared = len(os.path.commonprefix(parts))  # a dataset may well lie in a folder called "test"

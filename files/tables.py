@@ -3,20 +3,13 @@
 import csv
 import io
 import re
+from collections import Counter
 from itertools import zip_longest
 from pathlib import Path
 
 from console import InputError
 from files.photos import has_photo_suffix
-from files.records import (
-    CAPTION_COLUMNS,
-    IMAGE_COLUMNS,
-    Rows,
-    bare,
-    column_name,
-    find_columns,
-    read_record,
-)
+from files.records import CAPTION_COLUMNS, IMAGE_COLUMNS, Rows, bare, find_columns, read_record
 from files.remarks import Remark, excerpt
 
 DELIMITERS = ",;\t|"
@@ -37,19 +30,14 @@ def read_table(path: Path, text: str, delimiter: str = DELIMITERS) -> Rows:
 
     header = cells_of(lines[top], delimiter)
     columns = find_columns(tuple(header))
+    times_named = Counter(map(bare, header))
     for column in (columns.image or "", *columns.captions):
-        if sum(bare(other) == bare(column) for other in header) > 1:
+        if times_named[bare(column)] > 1:
             raise InputError(
                 f"{path}, line {top + 1}: the header must name {column!r} once; number further "
                 f'captions, as in "caption 2": {excerpt(lines[top])}'
             )
-    yield from read_body(path, lines, top, delimiter)
 
-
-def read_body(path: Path, lines: list[str], top: int, delimiter: str) -> Rows:
-    """The rows under the header, which is `lines[top]`."""
-    header = cells_of(lines[top], delimiter)
-    columns = find_columns(tuple(header))
     body = "\n".join(lines[top + 1 :])
     reader = csv.reader(
         io.StringIO(body),
@@ -58,6 +46,7 @@ def read_body(path: Path, lines: list[str], top: int, delimiter: str) -> Rows:
         skipinitialspace=delimiter != "|",  # Flickr30k has a space after its bars, and no quoting
         strict=True,
     )
+    photo_headings = set(map(bare, IMAGE_COLUMNS))
     while True:
         index = top + 1 + reader.line_num  # of the row's first line
         where = f"{path}, line {index + 1}"
@@ -77,7 +66,8 @@ def read_body(path: Path, lines: list[str], top: int, delimiter: str) -> Rows:
                 f"{where}: a quote opens in {excerpt(lines[index])} and takes in the rows down to "
                 f"line {last}; remove it, or {QUOTING_RULE}"
             )
-        if not any(map(has_words, row)) or is_header(row, name):
+        is_header = bare(name) in photo_headings and find_columns(tuple(row)).captions
+        if is_header or not any(map(has_words, row)):
             continue  # empty, a Markdown table's rule, or a header again where files were joined
         if any(cell.strip() for cell in row[len(header) :]):
             cause = f"more cells than the header (an unquoted {delimiter!r}?)"
@@ -100,7 +90,7 @@ def find_header(path: Path, lines: list[str], delimiters: str) -> tuple[int, str
             if columns.image and columns.captions:
                 return index, delimiter
         cells = cells_of(line, commonest_first[0])
-        if sum(map(has_words, cells)) > 1 and any(map(is_file_name, cells)):
+        if sum(map(has_words, cells)) > 1 and any(map(has_photo_suffix, cells)):
             break  # this is no title: the rows have begun
     first = filled[0] if filled else 0
     raise InputError(
@@ -115,16 +105,8 @@ def cells_of(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def is_header(row: list[str], name: str) -> bool:
-    return column_name(name) in IMAGE_COLUMNS and bool(find_columns(tuple(row)).captions)
-
-
 def has_words(text: str) -> bool:
     return re.search(r"\w", text) is not None
-
-
-def is_file_name(cell: str) -> bool:
-    return has_photo_suffix(cell.strip())
 
 
 def never_quotes(body: str, delimiter: str) -> bool:
@@ -141,6 +123,6 @@ def swallows_rows(row: list[str], name: str, delimiter: str) -> bool:
     pieces = [piece for line in lines if delimiter in line for piece in line.split(delimiter)]
     if delimiter in RARE_IN_TEXT:
         return bool(pieces)
-    if is_file_name(name):
-        return any(map(is_file_name, pieces))
+    if has_photo_suffix(name):
+        return any(map(has_photo_suffix, pieces))
     return any(re.fullmatch(r"\S*\d\S*", piece) for piece in pieces)  # names such as "p3" or "17"

@@ -2,12 +2,14 @@
 
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import data
 from console import InputError
 from data import read_captions
+from files import tables
 
 CLEAN = {"a.jpg": ["a red ball"], "b.jpg": ["a blue box"]}
 ROWS = "a.jpg,a red ball\nb.jpg,a blue box\n"
@@ -225,3 +227,70 @@ def test_a_reader_on_its_own_gives_photos_and_prints_what_it_skips(capsys):
     photos = data.read_table(Path("c.csv"), "image;caption\na.jpg;a dog\nb.jpg\n", ";")
     assert list(photos) == [data.Photo("a.jpg", ["a dog"])]
     assert "line 3: skipped" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        lambda text: text,
+        lambda text: [text],
+        lambda text: {"caption": text, "tags": "toy", "image_id": None},
+        lambda text: {"captions": [text]},
+        lambda text: [{"text": text}],
+    ],
+)
+@pytest.mark.parametrize("indent", [None, 1])
+def test_one_json_object_may_be_keyed_by_photo(value, indent):
+    content = {name: value(caption) for name, (caption,) in CLEAN.items()}
+    assert read(json.dumps(content, indent=indent), "meta.json") == CLEAN
+
+
+def test_a_key_that_is_no_files_name_yields_to_the_photo_that_its_object_names():
+    records = [json.loads(line) for line in JSON_LINES.splitlines()]
+    assert read(json.dumps(dict(enumerate(records)))) == CLEAN
+    assert read(json.dumps({"data": records})) == CLEAN
+    assert read(json.dumps({"prompt_1": "a dog"})) == {"prompt_1": ["a dog"]}
+
+
+@pytest.mark.parametrize("flag", ["is_rejected", "is_precanned"])
+def test_flagged_captions_are_left_out_and_counted(flag, capsys):
+    good = {"image_id": 1, "caption": "a dog", flag: False}
+    assert read(coco(good, *[good | {flag: True}] * 5)) == {"a.jpg": ["a dog"]}
+    assert "5 in all: skipped, its caption is marked" in capsys.readouterr().err
+    assert read(f"image,text,{flag}\na.jpg,a dog,False\na.jpg,asdf,True") == {"a.jpg": ["a dog"]}
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "<start> a red ball <end>",
+        "<START>a red ball<END> <pad> <pad>",
+        "<s> a red ball </s>",
+        "[CLS] a red ball [SEP]",
+        "<sos> a red ball <eos>",
+        "startseq a red ball endseq",
+        "<|startoftext|>a red ball<|endoftext|>",
+    ],
+)
+def test_a_tokenizers_markers_are_no_words(cell, capsys):
+    assert read_cell(cell) == ["a red ball"]
+    assert f"markup removed: {cell!r}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("caption", ["start of a race near its end", "a sign says [END] in red"])
+def test_words_that_only_resemble_markers_stay(caption):
+    assert read_cell(caption) == [caption]
+
+
+@pytest.mark.parametrize("name", ["c\0.jpg", "c\ud83d.jpg"], ids=["zero", "half an emoji"])
+def test_a_name_that_no_file_can_have_is_skipped(name, capsys):
+    assert read(JSON_LINES + json.dumps({"image": name, "text": "a cat"}), "c.jsonl") == CLEAN
+    assert "line 3: skipped, no file can have this name" in capsys.readouterr().err
+
+
+def test_each_of_many_caption_columns_is_looked_at_a_few_times(monkeypatch):
+    bare = Mock(wraps=tables.bare)
+    monkeypatch.setattr(tables, "bare", bare)
+    header = ",".join(f"caption {number}" for number in range(300))
+    assert read(f"image,{header}\na.jpg" + ",a dog" * 300) == {"a.jpg": ["a dog"] * 300}
+    assert bare.call_count < 3 * 300

@@ -1,6 +1,9 @@
 """A dataset's folder -> the right file for each caption, and the right split for each photo."""
 
+import hashlib
+import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -8,6 +11,8 @@ import scenes
 from config import Config
 from console import InputError
 from data import Photo, load_dataset, read_captions, split_photos
+from files import search
+from files.runs import record_dataset, trained_on
 
 
 def put(path, text):
@@ -110,7 +115,60 @@ def test_linked_folders_are_searched_and_loops_are_not():
     assert captions_by_file() == {"images/p.png": ["a ball"]}
 
 
+def test_files_of_one_name_are_compared_once_for_all_the_photos_that_fit_them(monkeypatch, capsys):
+    photos("p.png", *(f"{n}/photo.png" for n in range(50)))
+    table("captions.csv", {"p.png": "a box"} | {f"/x/a{n}/photo.png": "a ball" for n in range(50)})
+    looks = Mock(wraps=search.in_folder_of)
+    monkeypatch.setattr(search, "in_folder_of", looks)
+    assert captions_by_file() == {"p.png": ["a box"]}
+    assert "50 photos not found" in capsys.readouterr().err
+    assert looks.call_count == 50
+
+
 # Which files hold the captions
+
+
+@pytest.mark.parametrize(
+    ("strays", "text"),
+    [
+        (["00000_stats.json", "00001_stats.json"], '{"count": 2, "status": {"success": 2}}'),
+        (["dataset_config.json", "metadata.json"], '{"name": "toys", "licence": "free"}'),
+        (["stats.csv"], "count,failed\n2,0"),
+    ],
+)
+def test_a_file_without_captions_does_not_hide_text_files_beside_the_photos(strays, text, capsys):
+    photos("00000/0.png", "00001/1.png")
+    put("set/00000/0.txt", "a ball")
+    put("set/00001/1.txt", "a box")
+    for stray in strays:
+        put(f"set/{stray}", text)
+    assert captions_by_file() == {"00000/0.png": ["a ball"], "00001/1.png": ["a box"]}
+    assert f"{strays[0]}: passed over" in capsys.readouterr().err
+
+
+def test_a_broken_file_called_captions_is_refused_even_beside_text_files():
+    photos("p.png")
+    put("set/p.txt", "0 0.5 0.5 0.2 0.2")
+    put("set/captions.csv", "Bild,Text\np.png,a ball")
+    with pytest.raises(InputError, match="captions.csv, line 1"):
+        load()
+
+
+def test_a_raw_file_beside_its_jpeg_is_named_and_takes_nothing_from_it(capsys):
+    photos("p.jpg", "p.dng")
+    put("set/p.txt", "a ball")
+    assert captions_by_file() == {"p.jpg": ["a ball"]}
+    assert "p.dng: skipped, it cannot be read" in capsys.readouterr().err
+
+
+def test_vizwizs_layout_is_found():
+    for split in ("train", "val", "test"):
+        photos(f"{split}/{split}.jpg")
+        content = {"images": [{"id": 0, "file_name": f"{split}.jpg"}]}
+        if split != "test":  # its captions are secret
+            content["annotations"] = [{"image_id": 0, "caption": split}]
+        put(f"set/annotations/{split}.json", json.dumps(content))
+    assert files_by_split(load()) == [["train/train.jpg"], ["val/val.jpg"], []]
 
 
 def test_a_text_file_beside_a_photo_holds_its_captions_one_a_line(capsys):
@@ -266,6 +324,58 @@ def test_the_held_out_photos_never_change():
     dataset = split_photos([Photo("", [], path=Path(f"{n}.jpg")) for n in range(60)], Path())
     assert [photo.path.stem for photo in dataset["val"]] == ["24", "29"]
     assert [photo.path.stem for photo in dataset["test"]] == ["2", "5", "13"]
+
+
+def split_of(names):
+    dataset = split_photos([Photo(name, [], path=Path(name)) for name in names], Path())
+    return {photo.name: split for split in dataset for photo in dataset[split]}
+
+
+def split_by_hand(label):
+    for split in ("test", "val"):
+        if hashlib.sha256(f"{split}{label}".encode()).hexdigest() < "0ccccccc":  # 5% of all
+            return split
+    return "train"
+
+
+@pytest.mark.parametrize("namesakes", [0, 1, 60])
+def test_photos_whose_file_names_repeat_others_move_no_photo(namesakes):
+    names = [f"images/{n}.jpg" for n in range(200)] + [f"more/{n}.jpg" for n in range(namesakes)]
+    assert split_of(names) == {name: split_by_hand(Path(name).name) for name in names}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [f"{n}/photo.jpg" for n in range(200)],
+        [f"cats/{n}.jpg" for n in range(100)] + [f"dogs/{n}.jpg" for n in range(130)],
+    ],
+)
+def test_where_most_file_names_repeat_the_folder_counts_too(names):
+    assert split_of(names) == {name: split_by_hand(name) for name in names}
+
+
+def test_a_tiny_dataset_that_grows_never_holds_out_a_photo_that_was_trained_on():
+    names = [f"images/{n}.jpg" for n in range(80)]
+    names.insert(12, "more/3.jpg")
+    for size in range(8, len(names)):
+        before, after = split_of(names[:size]), split_of(names[: size + 1])
+        assert set(after.values()) == {"train", "val", "test"}
+        assert all(after[name] == "train" for name in before if before[name] == "train")
+
+
+def test_a_run_knows_the_pictures_that_it_trained_on_under_any_name():
+    declare("one.csv", train="ab", val="c", test="d")
+    dataset = load("set/one.csv")
+    put("copy.png", "a.png")
+    asked = [*dataset["val"], *dataset["test"], Photo("copy", [], path=Path("copy.png"))]
+    assert trained_on(Path("run"), asked) is None
+    record_dataset(Path("run"), dataset)
+    assert trained_on(Path("run"), asked) == 1
+    assert trained_on(Path("run"), dataset["train"]) == 2
+    put("run/dataset.json", "[")
+    with pytest.raises(InputError, match="dataset.json: damaged"):
+        trained_on(Path("run"), asked)
 
 
 # Several datasets

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 from console import InputError
 from files import find_photos, hub_file, open_photo, to_rgb, write
+from files.scoring import picture_sides
 
 GREY = Image.fromarray(np.arange(240, dtype=np.uint8).reshape(12, 20))
 
@@ -85,7 +86,7 @@ def test_a_full_disk_leaves_the_old_file_whole(monkeypatch):
 
 
 def test_a_failed_download_names_the_flag_that_needs_none(monkeypatch):
-    def offline(*_):
+    def offline(*_, **__):
         raise ConnectionError
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
@@ -120,3 +121,62 @@ def test_a_tag_of_the_wrong_type_does_not_stop_a_photo_from_turning():
 def test_unreadable_tags_do_not_spoil_good_pixels():
     GREY.save("x.png", exif=b"Exif\0\0not tags at all")
     assert np.array_equal(open_photo(Path("x.png")), GREY.convert("RGB"))
+
+
+@pytest.mark.parametrize("suffix", ["jxl", "DNG", "cr3", "nef"])
+def test_a_photo_in_a_format_that_cannot_be_read_is_named(suffix):
+    Path(f"x.{suffix}").write_bytes(b"what a camera wrote")
+    (found,) = find_photos(Path())
+    with pytest.raises(InputError, match=f"x.{suffix}: {suffix.upper()} cannot be read; convert"):
+        open_photo(found)
+
+
+def save_with_text(megabytes):
+    texts = PngImagePlugin.PngInfo()
+    texts.add_text("workflow", "x" * megabytes * 2**20, zip=True)
+    GREY.save("x.png", pnginfo=texts)
+    return Path("x.png")
+
+
+def test_a_png_may_carry_text_up_to_a_stated_limit():
+    assert np.array_equal(open_photo(save_with_text(63)), GREY.convert("RGB"))
+    with pytest.raises(InputError, match="x.png: carries more text than the limit of 64 MB"):
+        open_photo(save_with_text(65))
+
+
+@pytest.mark.parametrize("name", ["x.jpg", "x.png", "x.gif"])
+def test_a_damaged_photo_that_the_caller_opened_is_bad_input(name):
+    Image.effect_noise((64, 64), 50).save(name)
+    Path(name).write_bytes(Path(name).read_bytes()[:1500])
+    with Image.open(name) as image, pytest.raises(InputError, match=f"{name}: broken picture"):
+        to_rgb(image)
+
+
+@pytest.mark.parametrize("suffix", [".avif", ".webp", ".tif", ".jp2"])
+def test_no_damage_to_a_photo_ends_in_a_decoders_own_error(suffix):
+    if suffix not in Image.registered_extensions():
+        pytest.skip(f"this Pillow has no {suffix}")
+    path = Path(f"x{suffix}")
+    GREY.convert("RGB").save(path)
+    whole = path.read_bytes()
+    refused = 0
+    for start in range(0, min(len(whole), 400), 8):
+        path.write_bytes(whole[:start] + bytes(8) + whole[start + 8 :])
+        picture_sides(Path())
+        try:
+            open_photo(path)
+        except InputError:
+            refused += 1
+    assert refused
+
+
+def test_a_zero_in_a_photos_name_is_bad_input():
+    with pytest.raises(InputError, match="null"):
+        open_photo(Path("a\0.png"))
+
+
+def test_a_turned_photo_keeps_its_transparency():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("P", (4, 2)).save("x.png", exif=exif, transparency=0)
+    assert np.array_equal(open_photo(Path("x.png")), Image.new("RGB", (2, 4), "white"))

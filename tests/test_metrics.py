@@ -188,6 +188,43 @@ def test_cocos_results_are_matched_by_number_and_an_empty_caption_scores_zero(cl
     assert json.loads(result.out)["cider_avg"] == pytest.approx(500)
 
 
+def scored_pairs(ids, references):
+    """Each result's caption is its id, and each reference's is its file's name."""
+    Path("ours.json").write_text(json.dumps([{"image_id": n, "caption": str(n)} for n in ids]))
+    Path("theirs.json").write_text(json.dumps(references))
+    ours, theirs = read_scored(Path("ours.json"), Path("theirs.json"))
+    return {int(a): b for [a], [b] in zip(ours, theirs, strict=True)}
+
+
+def karpathy(**ids):
+    names = ["1.png", "2.png", "3.png"]
+    images = [{"filename": name, "sentences": [{"raw": name}]} for name in names]
+    for key, numbers in ids.items():
+        images = [image | {key: n} for image, n in zip(images, numbers, strict=True)]
+    return {"images": images}
+
+
+@pytest.mark.parametrize(
+    "references",
+    [
+        karpathy(imgid=[0, 1, 2]),
+        karpathy(imgid=[2, 1, 0], cocoid=[0, 1, 2]),
+        {
+            "images": [{"id": n, "file_name": f"{n + 1}.png"} for n in range(3)],
+            "annotations": [{"image_id": n, "caption": f"{n + 1}.png"} for n in range(3)],
+        },
+    ],
+    ids=["imgid", "cocoid", "coco"],
+)
+def test_an_id_that_the_references_declare_wins_over_a_files_stem(references):
+    assert scored_pairs([0, 1, 2], references) == {0: "1.png", 1: "2.png", 2: "3.png"}
+    assert scored_pairs([0, 3], references) == {0: "1.png"}
+
+
+def test_results_that_use_none_of_the_ids_are_matched_by_stem():
+    assert scored_pairs([1, 3], karpathy(imgid=[7, 8, 9])) == {1: "1.png", 3: "3.png"}
+
+
 def test_files_with_no_photo_in_common_are_refused(cli):
     ours, theirs = (
         write_captions("ours.jsonl", ["a.png"]),
