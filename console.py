@@ -41,7 +41,7 @@ _MACHINE_FAILURES = {
         f"the GPU failed ({{cause}}); {_USE_THE_CPU}"
     ),
     r"MemoryError|CPUAllocator|bad_alloc|size calculation overflowed|Overflow when unpacking": (
-        "out of memory ({cause}); ask for a smaller model, batch or picture"
+        "out of memory; ask for a smaller model, batch or picture"
     ),
 }
 

@@ -41,7 +41,7 @@ BLOCK_TAG = re.compile(TAG.format("br|p|div|hr|img|li|ul|ol|h[1-6]|td|tr|figcapt
 TERMINAL_CODE = re.compile(r"\x1b\[[\d;]*m|\x00")  # colours in a program's captured output
 # What other programs' tokenizers put around a caption: <start> a dog <end> <pad> <pad>
 MARKER = r"(?:[<\[][/|]?(?:s|start|end|[bes]os|pad|cls|sep|\w{1,9}oftext)\|?[>\]]|(?:start|end)seq)"
-MARKERS = re.compile(rf"^(?:\s*+{MARKER})++|(?:{MARKER}\s*+)++(?=[.\s]*+$)", re.I)
+MARKERS = re.compile(rf"^(?:\s*+{MARKER})++|(?=[<\[e])(?:{MARKER}\s*+)++(?=[.\s]*+$)", re.I)
 NO_FILE_NAME = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")  # zero, or half a character
 ENTITY = re.compile(r"&#?\w{1,32};")
 
@@ -127,7 +127,7 @@ def read_record(record: Any, where: str, line: str = "", source: str = "") -> Ro
     for column in columns.maybe_splits:
         if not split and standard_split(str(record[column])) in SPLITS:
             split = record[column]
-    number = str(record[columns.id]) if columns.id else ""
+    number = str(record[columns.id]).removesuffix(".0") if columns.id else ""  # pandas' 7.0 is 7
 
     plain_captions = []
     for caption in captions:
@@ -178,8 +178,7 @@ def unpack_list(cell: str) -> list[Any]:
 def without_markup(caption: str) -> str:
     if "&" in caption:  # `html.unescape` alone would find "&not" in "pens&notes"
         caption = ENTITY.sub(lambda entity: html.unescape(entity[0]), caption)
-    caption = MARKERS.sub("", caption)
     if "<" in caption:
         caption = INLINE_TAG.sub("", caption)
         caption = BLOCK_TAG.sub(" ", caption)
-    return TERMINAL_CODE.sub("", caption)
+    return MARKERS.sub("", TERMINAL_CODE.sub("", caption))

@@ -267,6 +267,7 @@ def test_flagged_captions_are_left_out_and_counted(flag, capsys):
         "<START>a red ball<END> <pad> <pad>",
         "<s> a red ball </s>",
         "[CLS] a red ball [SEP]",
+        "<b><start> a red ball <end></b>",
         "<sos> a red ball <eos>",
         "startseq a red ball endseq",
         "<|startoftext|>a red ball<|endoftext|>",

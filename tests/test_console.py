@@ -112,7 +112,7 @@ def test_on_windows_a_printed_command_has_only_double_quotes(monkeypatch, word, 
     ],
 )
 def test_running_out_of_memory_ends_in_one_line(allocate):
-    with pytest.raises(SystemExit, match=r"^error: out of memory \(.*\); ask for a smaller.*$"):
+    with pytest.raises(SystemExit, match=r"^error: out of memory; ask for a smaller.*$"):
         command()(allocate)()
 
 

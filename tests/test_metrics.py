@@ -208,13 +208,14 @@ def karpathy(**ids):
     "references",
     [
         karpathy(imgid=[0, 1, 2]),
+        karpathy(imgid=[0.0, 1.0, 2.0]),
         karpathy(imgid=[2, 1, 0], cocoid=[0, 1, 2]),
         {
             "images": [{"id": n, "file_name": f"{n + 1}.png"} for n in range(3)],
             "annotations": [{"image_id": n, "caption": f"{n + 1}.png"} for n in range(3)],
         },
     ],
-    ids=["imgid", "cocoid", "coco"],
+    ids=["imgid", "floats", "cocoid", "coco"],
 )
 def test_an_id_that_the_references_declare_wins_over_a_files_stem(references):
     assert scored_pairs([0, 1, 2], references) == {0: "1.png", 1: "2.png", 2: "3.png"}
