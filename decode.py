@@ -22,7 +22,7 @@ Predict = Callable[[Tensor, float], tuple[Tensor, Tensor, Tensor]]
 
 NEVER = -1e4  # the logit of a token that may not be chosen
 DRAFTS = 3  # lengths at which a caption is written, side by side
-_CHOICE_NOISE = 4.5  # MaskGIT's noise on confidence, without which plain cells all settle first
+CHOICE_NOISE = 4.5  # MaskGIT's noise on confidence, without which plain cells all settle first
 
 
 def mask_predict(predict: Predict, tokens: Tensor, steps: int) -> Tensor:
@@ -72,7 +72,7 @@ def fill_picture(model: Model, start: Tensor, text: Tensor, config: Config, nois
             logits = logits + config.guidance * (logits - model(cells, text[:, :0]))
         guess, confidence = choose(logits, cells, temperature, noise)
         # Not in the paper: when cells are sampled, so is the order in which they settle.
-        chance = _CHOICE_NOISE * (1 - progress) * noise.gumbel(cells.shape[1])
+        chance = CHOICE_NOISE * (1 - progress) * noise.gumbel(cells.shape[1])
         return guess, confidence + temperature * chance, schedule(start, progress)
 
     return mask_predict(predict, start, config.paint_steps)
@@ -177,6 +177,8 @@ def has_surer_neighbour(confidence: Tensor, masked: Tensor) -> Tensor:
 # ---- Names that releases 0.1 and 0.2 offered here. No command uses them. ----
 
 from older import sampling as _older  # noqa: E402
+from older.aids import CANDIDATES, RETRIES  # noqa: E402
+from older.sampling import photo_words, render  # noqa: E402
 
 Dice = Noise
 write_captions = partial(_older.write_captions, write_in_turn)
@@ -184,8 +186,7 @@ write_caption = partial(_older.write_caption, write_in_turn)
 paint_cells = partial(_older.paint_cells, fill_picture)
 
 __all__ = [
-    *("mask_predict", "Predict", "schedule", "choose", "fill_picture", "fill_caption", "NEVER"),
-    *("write_in_turn", "at_likely_lengths", "has_surer_neighbour", "DRAFTS", "Noise"),
-    *("CANDIDATES", "RETRIES", "Dice", "paint_cells", "photo_words", "render"),
-    *("write_caption", "write_captions"),
-]
+    "mask_predict", "Predict", "schedule", "choose", "fill_picture", "fill_caption", "write_in_turn",
+    "at_likely_lengths", "has_surer_neighbour", "DRAFTS", "NEVER", "Noise", "Dice", "CANDIDATES",
+    "RETRIES", "paint_cells", "photo_words", "render", "write_caption", "write_captions",
+]  # fmt: skip

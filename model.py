@@ -23,8 +23,8 @@ _PLACE_NORM = 0.7  # where a token is starts a little quieter than what it is, w
 _SLOWEST_TURN = 1e-3  # radians a place. Such channels hardly turn, and match tokens anywhere
 _LEAST_SPREAD = 0.1  # of the channels' mean spread, so that a near-dead one is not blown up
 _LEAST_WORDS = 0.1  # the authors mask at least this share of a caption
-_CELL_SKEW = 3.0  # a cell whose neighbours show is guessed without the text, and teaches little
-_NO_HISTORY = 0.5  # share of steps that train a first caption: they cost least and matter most
+CELL_SKEW = 3.0  # a cell whose neighbours show is guessed without the text, and teaches little
+NO_HISTORY = 0.5  # share of steps that train a first caption: they cost least and matter most
 _UNPROMPTED = 0.1  # share of paintings trained with no caption, which guidance needs
 _TINY = 1e-6  # keeps a logarithm or a division finite
 
@@ -211,7 +211,7 @@ def captioning_loss(
     `text` (B, N, L) is shuffled. Its first caption is written, and some others are the history.
     """
     caption = text[:, 0]  # (B, L)
-    earlier = 0 if torch.rand(()) < _NO_HISTORY else int(torch.randint(1, CAPTIONS, ()))
+    earlier = 0 if torch.rand(()) < NO_HISTORY else int(torch.randint(1, CAPTIONS, ()))
     history = text[:, 1 : 1 + earlier]
     hidden = random_mask(caption, _LEAST_WORDS, among=caption != PAD)  # the length is given
     shown = torch.cat([history, caption.masked_fill(hidden, MASK)[:, None]], dim=1)
@@ -236,7 +236,7 @@ def painting_loss(model: Model, cells: Tensor, text: Tensor, config: Config) -> 
     unprompted = torch.rand(len(text), 1, 1, device=text.device) < _UNPROMPTED
     prompt = text[:, :count].masked_fill(unprompted, PAD)
 
-    hidden = random_mask(cells, skew=_CELL_SKEW)  # the paper's is 1
+    hidden = random_mask(cells, skew=CELL_SKEW)  # the paper's is 1
     logits = model(cells.masked_fill(hidden, MASK), prompt).float()  # (M, V)
     return F.cross_entropy(logits, cells[hidden], label_smoothing=config.smoothing)
 
@@ -317,11 +317,13 @@ def pca(vectors: Tensor, width: int) -> Tensor:
 
 # ---- Names that releases 0.1 and 0.2 offered here. No new run uses them. ----
 
+from older.losses import caption_losses, paint_loss  # noqa: E402
+from older.transformer import Block, Cache, Transformer  # noqa: E402
 
 reduce = pca
 
 __all__ = [
-    *("UnifiedTransformer", "Layer", "Model", "Standardise", "join", "caption_sums", "rotary_angles", "rotate"),
-    *("random_mask", "unlikelihood", "captioning_loss", "painting_loss", "pca"),
-    *("Block", "Cache", "Transformer", "caption_losses", "paint_loss", "reduce"),
-]
+    "UnifiedTransformer", "Layer", "Model", "join", "random_mask", "unlikelihood", "captioning_loss",
+    "painting_loss", "rotary_angles", "rotate", "caption_sums", "Standardise", "pca",
+    "Block", "Cache", "Transformer", "caption_losses", "paint_loss", "reduce",
+]  # fmt: skip

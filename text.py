@@ -12,7 +12,6 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path
 
 import torch
 from safetensors import safe_open
@@ -21,7 +20,7 @@ from torch import Tensor
 from config import MASK, PAD, SPECIAL
 from config import SEP as SEP
 from config import UNK as UNK
-from files import hub_file
+from files.downloads import downloaded, hub_file
 
 # Each BERT's repository on the Hugging Face hub, and the name of its table of word embeddings.
 BERTS = {
@@ -75,7 +74,8 @@ def bert_ids(bert: str) -> dict[str, int]:
     text = ""
     if bert in BERTS:
         repository, _ = BERTS[bert]
-        text = Path(hub_file(repository, "vocab.txt")).read_text(encoding="utf-8")
+        with downloaded(hub_file(repository, "vocab.txt")) as path:
+            text = path.read_text(encoding="utf-8")
     return {piece: index for index, piece in enumerate(text.split("\n"))}
 
 
@@ -140,7 +140,8 @@ class Vocabulary:
             return torch.randn(len(self.tokens), _RANDOM_WIDTH)
         repository, name = BERTS[bert]
         known = bert_ids(bert)
-        table = safe_open(hub_file(repository, "model.safetensors"), "pt").get_tensor(name)
+        with downloaded(hub_file(repository, "model.safetensors")) as path:
+            table = safe_open(path, "pt").get_tensor(name)
         noise = torch.randn(len(self.tokens), table.shape[1])
         vectors = table.mean(0) + table.std(0) * noise  # spread as BERT's own are
         for index, token in enumerate(self.tokens):

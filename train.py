@@ -323,5 +323,11 @@ from older import training as _older  # noqa: E402
 task_losses = by_format(task_losses, _older.task_losses)
 tasks_in_turn = by_format(tasks_in_turn, _older.tasks_in_turn)
 
+__all__ = [
+    "Examples", "prepare", "start_run", "tokenize", "task_losses", "train_transformer",
+    "tasks_in_turn", "warmup_then_cosine", "make_optimizers", "train_gan", "update_ema", "descend",
+    "main", "Backbone", "mixed_precision", "parallel", "plan", "report",
+]  # fmt: skip
+
 if __name__ == "__main__":
     main()

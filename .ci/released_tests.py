@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 RELEASES = {"0.1": "96a16c5", "0.2": "8d54d77"}
-REASONS = ("patches our insides", "uses a private name", "pins")
+REASONS = ("patches our insides", "uses a private name", "pins", "expects a wrong result")
 ROOT = Path(__file__).resolve().parent.parent
 LIST = ROOT / ".ci" / "outside_the_promise.txt"
 

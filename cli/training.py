@@ -12,6 +12,7 @@ from console import InputError, Parser, note
 from data import Dataset, load_dataset
 from files.runs import require_same_dataset
 from older import settings as older
+from older.splits import as_recorded
 from run_folder import (
     find_run,
     has_begun,
@@ -99,6 +100,7 @@ def _plan_resume(out: Path | None, given: dict) -> tuple[Path, Config, Dataset]:
     note_older_aids(config, given)
     dataset = load_dataset(config)
     if has_begun(folder):
+        dataset = as_recorded(folder, dataset) if config.is_older else dataset
         require_same_dataset(folder, dataset)
     return folder, config, dataset
 
