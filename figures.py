@@ -27,9 +27,10 @@ _THUMBNAIL = 160  # of a picture in a sheet, which holds many
 _TEXT_WIDTH = 420  # most captions fit on one line
 _TEXT_SIZE = 16
 _SMALL_SIZE = 12
-_LINE_HEIGHT = 26
+LINE_HEIGHT = 26
 _BASELINE = 18  # within a line: it leaves room above for the stacked marks of Thai and Hindi
 _GAP = 16  # between panels
+HAIRLINE = 2  # between paintings, which are small
 
 FONT = ImageFont.load_default(_TEXT_SIZE)
 SMALL = ImageFont.load_default(_SMALL_SIZE)
@@ -63,10 +64,15 @@ def column(images: list[Image.Image], gap: int = _GAP // 2) -> Image.Image:
     return row(mirrored, gap).transpose(mirror)
 
 
+def enlarged(picture: Tensor, size: int) -> Image.Image:
+    """A painting, (3, S, S) from 0 to 1, at another size. That adds pixels, and no detail."""
+    return to_image(picture).resize((size, size), Image.Resampling.BICUBIC)
+
+
 def text_box(lines: list[str], width: int = _TEXT_WIDTH) -> Image.Image:
     """Lines of text, wrapped to `width`."""
-    wrapped = [part for line in lines for part in _wrap(line, width, _INDENT)]
-    return _lines(wrapped, width)
+    wrapped = [part for line in lines for part in wrap(line, width, _INDENT)]
+    return draw_lines(wrapped, width)
 
 
 def paper_figure(
@@ -198,10 +204,10 @@ def _arrow() -> Image.Image:
 
 def _heading(text: str, width: int) -> Image.Image:
     width = max(width, _THUMBNAIL)  # any narrower, and words would be cut off
-    return _lines(_wrap(text, width, indent=""), width)
+    return draw_lines(wrap(text, width, indent=""), width)
 
 
-def _wrap(text: str, width: int, indent: str) -> list[str]:
+def wrap(text: str, width: int, indent: str) -> list[str]:
     """Break `text` into lines no wider than `width`. It is measured, since scripts differ."""
     lines = [""]
     for piece in _UNBROKEN.findall(_on_one_line(text)):
@@ -215,11 +221,11 @@ def _on_one_line(text: str) -> str:
     return re.sub(r"\s", " ", text)
 
 
-def _lines(lines: list[str], width: int) -> Image.Image:
-    image = Image.new("RGB", (width, _LINE_HEIGHT * max(1, len(lines))), "white")
+def draw_lines(lines: list[str], width: int) -> Image.Image:
+    image = Image.new("RGB", (width, LINE_HEIGHT * max(1, len(lines))), "white")
     pen = ImageDraw.Draw(image)
     for index, line in enumerate(lines):
-        _write(pen, 0, index * _LINE_HEIGHT + _BASELINE, line, _TEXT_SIZE)
+        _write(pen, 0, index * LINE_HEIGHT + _BASELINE, line, _TEXT_SIZE)
     return image
 
 

@@ -31,11 +31,11 @@ def with_decoding_flags(config: Config, args: argparse.Namespace, task: str) -> 
     if task != "i2t":
         flags |= {"paint_steps": args.steps, "paint_temperature": args.temperature}
     given = {name: value for name, value in flags.items() if value is not None}
-    note_older_aids(config, given)
     return replace(config, **(PLAIN | given if args.plain else given))
 
 
 def note_older_aids(config: Config, given: dict) -> None:
+    """For train.py, where the aids are settings to save."""
     for name in AIDS:
         if name in given and not config.is_older:
             note(f"{flag_of(name)} has no effect: it is an aid for runs of releases 0.1 and 0.2")

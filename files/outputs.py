@@ -1,23 +1,52 @@
-"""What the commands write for people, and guards that it never replaces something of theirs."""
+"""The one rule for what the commands write for people.
 
+An input or a run is never written. A file that --out names is replaced, unless it holds people's
+captions. A file whose name we chose is replaced or removed only if it is as we left it.
+"""
+
+import hashlib
 import json
+import os
+from collections.abc import Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from console import InputError
-from files.photos import open_photo
+from console import InputError, failing_as
 from files.writes import write
 
+_MARKS = ".thousand-words"  # beside the files whose names we chose: a digest of each
+_RUN_FILES = ("*.json", "*.safetensors", "*.log.jsonl", "figure.png")
+_MODELS_KEYS = {"image", "captions", "confidence"}  # of each line that sample.py writes
 
-def require_no_loss(out: Path, photos: list[Path]) -> None:
-    """`out` may replace an earlier result, but not a photo, nor captions that people wrote."""
-    if not out.exists():
-        return
-    if any(photo.exists() and out.samefile(photo) for photo in photos):
-        raise InputError(f"{out}: it is being read, so --out must be another file than that photo")
-    if out.suffix.lower() == ".jsonl":
-        lines = out.read_bytes().splitlines()
-        if not all(b'"confidence"' in line for line in lines if line.strip()):
-            raise InputError(f"{out}: holds captions that are not a model's; name another --out")
+
+def require_safe(inputs: list[Path], named: Path | None, chosen: Sequence[Path] = ()) -> None:
+    """Refuse, before the work starts, what may not or cannot be written. All are in one folder."""
+    paths = [named, *chosen] if named else chosen
+    folder = paths[0].parent
+    with failing_as(f"{named or folder}: cannot be written ({{cause}})"):
+        read = set(map(_identity, inputs))
+        ledger = folder.resolve() / _MARKS
+        marks = set(ledger.read_bytes().split()) if ledger.exists() else set()
+        for path in paths:
+            file = ledger.with_name(path.name)  # "new/../x.png" is x.png, once new/ is made
+            if path == named and _identity(file) in read:
+                raise InputError(f"{path}: is read, so --out must be another file than that photo")
+            if _identity(file) in read or _is_of_a_run(file.resolve()):
+                raise InputError(f"{path}: --out would overwrite an input, or a file of a run")
+            if path == named and file.suffix.lower() == ".jsonl" and _is_peoples(file):
+                raise InputError(f"{path}: holds captions that are not a model's; change --out")
+            if path != named and file.exists() and (file.is_dir() or _digest(file) not in marks):
+                raise InputError(f"{path}: --out would overwrite a file that is not as we left it")
+        folder.mkdir(parents=True, exist_ok=True)
+        longest = max((path.name for path in paths), key=lambda name: len(os.fsencode(name)))
+        with TemporaryDirectory(dir=folder) as trial:
+            write(Path(trial, longest), b"", durable=False)
+
+
+def mark(path: Path) -> None:
+    """Record that we wrote this file, and chose its name."""
+    with open(path.with_name(_MARKS), "ab") as ledger:
+        ledger.write(_digest(path) + b"\n")
 
 
 def write_records(path: Path, records: list[dict]) -> None:
@@ -26,27 +55,23 @@ def write_records(path: Path, records: list[dict]) -> None:
     write(path, "".join(lines).encode(errors="backslashreplace"))
 
 
-def painting_paths(
-    names: list[str], caption_file: Path, folder: Path, sizes: tuple[int | None, ...]
-) -> list[Path]:
-    """Where each photo's painting goes. A square of one of `sizes` there is an earlier painting."""
-    paths: dict[Path, str] = {}
-    for name in names:
-        path = folder / (Path(name).stem + ".png")
-        photos = [Path(name).resolve(), (caption_file.parent / name).resolve()]
-        is_foreign = path.exists() and open_photo(path).size not in [(side, side) for side in sizes]
-        if is_foreign or path in paths or path.resolve() in photos:
-            raise InputError(f"{caption_file}: the painting of {name} would overwrite {path}")
-        paths[path] = name
-    return list(paths)
+def _identity(path: Path) -> tuple[int, int] | str:
+    """The same for every spelling of a path, and for every link to its file."""
+    real = os.path.realpath(path)
+    return (os.stat(real).st_dev, os.stat(real).st_ino) if os.path.exists(real) else real
 
 
-def require_own_folder(folder: Path, mark: str) -> None:
-    """A folder of results may be new, empty, or one that an earlier call left its `mark` in."""
-    if folder.is_file():
-        raise InputError(f"{folder}: this is a file, and --out needs a folder")
-    ours = ("sheet.png", "references.jsonl", "captions-*.jsonl")
-    if not (folder / mark).exists() and any(any(folder.glob(name)) for name in ours):
-        raise InputError(
-            f"{folder}: holds files that the results would replace; name another --out"
-        )
+def _digest(file: Path) -> bytes:
+    return hashlib.sha256(os.fsencode(file.name) + file.read_bytes()).hexdigest().encode()
+
+
+def _is_of_a_run(file: Path) -> bool:
+    return file.with_name("codebook.safetensors").exists() and any(map(file.match, _RUN_FILES))
+
+
+def _is_peoples(file: Path) -> bool:
+    lines = filter(bytes.strip, file.read_bytes().splitlines() if file.exists() else [])
+    try:
+        return any(json.loads(line).keys() != _MODELS_KEYS for line in lines)
+    except (ValueError, AttributeError):  # not JSON, or not an object
+        return True

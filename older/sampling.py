@@ -1,9 +1,10 @@
 """How a run of format 1 or 2 writes and paints, and the functions of release 0.1's decode.py."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from config import CELLS, MASK, PAD, SEP, UNK
@@ -57,6 +58,18 @@ def _fill_cells(run: Run, start: Tensor, text: Tensor, noise: Noise, model: Mode
     if config.guidance or config.composition or config.paint_temperature:
         return aids.paint(model, run.transformer.predict_cells, start, text, config, noise)
     return decoding.fill_picture(model, start, text, config.paint_steps)
+
+
+def line_key(run: Run, name: str) -> int:
+    """Every line of --text-file has the same noise."""
+    return 0
+
+
+def paste_box(
+    run: Run, painting: Image.Image, photo: Image.Image, box: Sequence[float]
+) -> Image.Image:
+    """An edit is the generator's picture, outside the box too."""
+    return painting
 
 
 # Release 0.1's decode.py. Its functions take any run, so decode.py hands in today's decoder.

@@ -8,13 +8,13 @@ from PIL import Image, ImageColor
 import figures
 from config import MASK
 from console import InputError
-from files import fonts as _fonts
+from files import fonts
 
 
 @pytest.fixture(autouse=True)
 def nothing_said_yet(monkeypatch):
     monkeypatch.delenv("THOUSAND_WORDS_FONT", raising=False)
-    _fonts.say_a_font_is_missing.cache_clear()
+    fonts.say_a_font_is_missing.cache_clear()
 
 
 def box_of(colour, image):
@@ -56,15 +56,15 @@ def test_a_title_stands_over_its_picture_and_leaves_it_whole():
 
 @pytest.mark.parametrize("text", ["a wide meadow " * 9, "w" * 90, "一只狗在跑" * 20, "วิ่งที่นี่" * 40])
 def test_text_wraps_within_its_width_with_or_without_spaces(text):
-    lines = figures._wrap(text, 300, indent="")
+    lines = figures.wrap(text, 300, indent="")
     assert len(lines) > 1 and "".join(lines) == text
     assert {line[0] for line in lines} <= set("awm一只狗在跑วงทน")  # no word or mark is cut off
-    ink = np.array(figures._lines(lines, 900).convert("L")) < 255
+    ink = np.array(figures.draw_lines(lines, 900).convert("L")) < 255
     assert ink[:, 200:300].any() and not ink[:, 302:].any()
 
 
 def test_a_missing_font_is_said_once_with_the_way_to_supply_one(monkeypatch, capsys):
-    monkeypatch.setattr(_fonts, "SYSTEM_FONTS", ("no-such-font.ttf",))
+    monkeypatch.setattr(fonts, "SYSTEM_FONTS", ("no-such-font.ttf",))
     figures.text_box(["1.  A man's T-shirt,\n(red)!"])
     assert capsys.readouterr().err == ""
     figures.text_box(["一只狗", "नीली गेंद"])
@@ -73,7 +73,7 @@ def test_a_missing_font_is_said_once_with_the_way_to_supply_one(monkeypatch, cap
     assert "font is missing" in line and "THOUSAND_WORDS_FONT" in line
 
 
-@pytest.mark.skipif(not _fonts.is_installed("NotoSansCJK-Regular.ttc"), reason="needs Noto CJK")
+@pytest.mark.skipif(not fonts.is_installed("NotoSansCJK-Regular.ttc"), reason="needs Noto CJK")
 def test_a_system_font_draws_what_pillows_cannot(capsys):
     assert figures.text_box(["1.  狗"]) != figures.text_box(["1.  猫"])  # two boxes would be equal
     assert capsys.readouterr().err == ""
@@ -83,7 +83,7 @@ def test_the_users_font_comes_first(monkeypatch, tmp_path):
     path = tmp_path / "mine.ttf"
     path.write_bytes(figures.FONT.font_bytes)
     monkeypatch.setenv("THOUSAND_WORDS_FONT", str(path))
-    [(_, font)] = _fonts.font_runs("a dog", 16)
+    [(_, font)] = fonts.font_runs("a dog", 16)
     assert font.path == str(path)
 
 
