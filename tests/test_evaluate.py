@@ -5,26 +5,28 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import TINY, tuned
+from conftest import ROOT, TINY
 from PIL import Image
 
 import evaluate
 import scenes
+from cli.evaluate_output import print_table
+from comparison import Result, compare
 from config import Config
 from data import Photo, load_dataset
-from run_folder import load_run
+from run_folder import load_run, save_run
 from text import Vocabulary
 
 
 def result(name, **per_photo):
     arrays = {key: np.array(values, dtype=float) for key, values in per_photo.items()}
     photos = [Photo("", [])] * len(arrays["div2"])
-    return evaluate._Result(name, photos, arrays)
+    return Result(name, photos, arrays)
 
 
 def test_nearer_of_a_case_worked_by_hand():
     painted = torch.tensor([[1.0, 0, 0], [0.9, 0.5, 0.1], [0.6, 0.5, 0.1]])
-    assert evaluate._nearer(painted, torch.eye(3)).tolist() == [100, 50, 0]
+    assert evaluate.nearer(painted, torch.eye(3)).tolist() == [100, 50, 0]
 
 
 @pytest.mark.parametrize(
@@ -41,13 +43,13 @@ def test_nearer_of_a_case_worked_by_hand():
 def test_doubled_words_loops_loose_ends_and_broken_words_are_flaws(tiny_run, caption, flawed):
     run = load_run(tiny_run, "cpu")
     run.vocabulary = Vocabulary({word: [word] for word in ("a", "dog", "in", "room")})
-    assert evaluate._is_flawed(run, caption) == flawed
+    assert evaluate.is_flawed(run, caption) == flawed
 
 
 def test_the_interval_is_paired_so_a_steady_gain_shows_among_very_different_photos():
     hardness = np.linspace(0, 1000, 400)
     gain = 2 + np.tile([-1, 1], 200)  # its standard error is 1 / sqrt(400)
-    records = evaluate._records([result("a", div2=hardness), result("b", div2=hardness + gain)])
+    records = compare([result("a", div2=hardness), result("b", div2=hardness + gain)])
     difference = records[1]["differences"]["div2"]
     assert difference["value"] == pytest.approx(2)
     assert difference["interval"] == pytest.approx((2 - 1.96 / 20, 2 + 1.96 / 20), abs=0.01)
@@ -56,26 +58,37 @@ def test_the_interval_is_paired_so_a_steady_gain_shows_among_very_different_phot
 def test_the_table_marks_a_difference_that_the_photos_cannot_tell(capsys):
     first = result("a", div1=[0] * 40, div2=[0] * 40)
     second = result("b", div1=[-1, 1] * 20, div2=[5] * 40)
-    evaluate._print_table(evaluate._records([first, second]))
+    print_table(compare([first, second]))
     lines = capsys.readouterr().out.splitlines()
     assert lines[2].startswith("Div-1") and lines[2].endswith("]?")
     assert lines[3].split()[2:] == ["0.0", "5.0", "+5.0", "[+5.0,", "+5.0]"]
 
 
 def test_two_runs_are_scored_on_the_same_photos_and_saved_for_metrics_py(cli, tiny_run):
-    shutil.copytree(tiny_run, "twin")
-    output = cli("evaluate", "--run", tiny_run, "twin", "--json", "--out", "shown")
-    first, twin = map(json.loads, output.out.splitlines())
+    run = load_run(tiny_run, "cpu")
+    run.transformer.word_bias.data[run.vocabulary.ids["red"]] = 100  # it says nothing else
+    run.transformer.predict_cell.bias.data[0] = 100  # and paints one token
+    save_run(run, Path("red"))
+    output = cli("evaluate", "--run", tiny_run, "--run", "red", "--json", "--out", "shown")
+    first, red = map(json.loads, output.out.splitlines())
     assert {"fid_1", "fid_5", "true_captions", "objects_named", "objects_5"} < set(first)
     assert "FID" not in first["network"]
-    assert {each["value"] for each in twin["differences"].values()} == {0}
     assert "8 photos are too few" in output.err
     assert Image.open("shown/sheet.png").height > 8 * 160
 
-    files = ["--captions", "shown/captions-2.jsonl", "--references", "shown/references.jsonl"]
-    again = json.loads(cli("metrics", *files, "--json").out)
-    assert {"images", "div1", "div2", "cider_avg", "cider_best", "cider_oracle"} < set(again)
-    assert {key: twin[key] for key in again} == pytest.approx(again)
+    assert red["div1"] == pytest.approx(100 / (5 * red["words"]))  # one word in five captions
+    assert red["div1"] < first["div1"] and red["fid_5"] != first["fid_5"]
+    for key, difference in red["differences"].items():
+        assert difference == {"value": pytest.approx(red[key] - first[key]), "interval": None}
+    alone = json.loads(cli("evaluate", "--run", "red", "--json").out)
+    assert alone | {"differences": red["differences"]} == red
+
+    for number, record in enumerate([first, red], 1):
+        files = ["--captions", f"shown/captions-{number}.jsonl"]
+        files += ["--references", "shown/references.jsonl"]
+        again = json.loads(cli("metrics", *files, "--json").out)
+        assert {"images", "div1", "div2", "cider_avg", "cider_best", "cider_oracle"} < set(again)
+        assert {key: record[key] for key in again} == pytest.approx(again)
 
 
 @pytest.mark.parametrize("flags", [[], ["--plain", "--temperature", 1, "--order", "left"]])
@@ -96,11 +109,43 @@ def test_a_run_is_scored_on_other_photos(cli, tiny_run, own_photos):
     assert "flawed captions" in table and "true" not in table
 
 
-@pytest.mark.parametrize(("format_1", "pictures"), [(False, 2), (True, 1)])
-def test_photos_with_one_prompt_get_different_paintings(tiny_run, format_1, pictures):
-    run = tuned(load_run(tiny_run, "cpu"), format_1=format_1)
+@pytest.mark.parametrize("repeat", [[], ["--data"]])
+def test_every_dataset_is_scored(cli, tiny_run, repeat):
+    for name, numbers in {"a": [1, 2], "b": [3, 4, 5]}.items():
+        rows = [
+            {"image": str(scenes.scene_file(number)), "captions": ["a circle"], "split": "test"}
+            for number in numbers
+        ]
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = ["--data", "a.jsonl", *repeat, "b.jsonl", "--task", "i2t", "--json"]
+    assert json.loads(cli("evaluate", "--run", tiny_run, *flags).out)["images"] == 5
+
+
+@pytest.mark.parametrize(("split", "count"), [("train", 8), ("test", 0)])
+def test_it_says_how_many_of_the_photos_the_run_trained_on(cli, tiny_run, split, count):
+    shutil.copytree(tiny_run, "unrecorded", ignore=shutil.ignore_patterns("dataset.json"))
+    flags = ["--split", split, "--limit", 10, "--task", "i2t", "--json"]
+    output = cli("evaluate", "--run", tiny_run, "unrecorded", *flags)
+    recorded, unrecorded = map(json.loads, output.out.splitlines())
+    assert recorded["trained_on"] == count and "trained_on" not in unrecorded
+    said = [line for line in output.err.splitlines() if "trained on" in line]
+    assert said == [f"{tiny_run} trained on {count} of these 10 photos"]
+
+
+def test_photos_with_one_prompt_get_different_paintings_except_in_format_1(tiny_run):
     photos = [Photo(name, ["a red circle"]) for name in ("a.jpg", "b.jpg")]
-    assert len(evaluate.paint_all(run, photos, 1).unique(dim=0)) == pictures
+    for folder, pictures in {tiny_run: 2, ROOT / "pretrained" / "resnet": 1}.items():
+        run = load_run(folder, "cpu")
+        assert len(evaluate.paint_all(run, photos, 1).unique(dim=0)) == pictures
+
+
+def test_no_name_in_a_table_or_a_report_steers_the_terminal(cli, tiny_run, capsys):
+    name = shutil.copytree(tiny_run, "run\x1b[2J")
+    table = cli("evaluate", "--run", tiny_run, name, "--task", "i2t", "--limit", 2)
+    photos = load_dataset(Config(limit=2))["val"]
+    evaluate.report(load_run(name, "cpu"), photos, "held-out")
+    for printed in (table.out, table.err, capsys.readouterr().out):
+        assert "run\\u001b[2J" in printed and "\x1b" not in printed
 
 
 def test_fine_tuning_ends_with_before_and_after_and_leaves_the_gan_alone(cli, tiny_run, own_photos):

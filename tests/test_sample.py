@@ -1,15 +1,31 @@
 import json
 import shutil
+from argparse import Namespace
 from pathlib import Path
-from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
+from conftest import ROOT
 from PIL import Image
 
 import scenes
-from sample import InputError, _confidence, _fill_cells, _render, caption, load_run, paint
-from text import MASK, Vocabulary
+from confidence import confidence_of
+from files import open_photo, to_image, to_pixels
+from sample import (
+    InputError,
+    caption,
+    caption_files,
+    load_run,
+    name_key,
+    paint,
+    paint_file,
+    paint_steps,
+    paint_text,
+)
+from text import Vocabulary
+
+ESCAPE = "\x1b]0;title\x07\x9b"  # would retitle a terminal's window, and begin another command
 
 
 @pytest.fixture
@@ -85,7 +101,10 @@ def test_commands_chain_and_agree_with_the_python_calls(sample, cli, tiny_run):
     run = load_run(tiny_run)
     captions = caption(run, Image.open(photo))
     assert captions == json.loads(Path("captions.jsonl").read_text())["captions"]
-    assert paint(run, captions).tobytes() == Image.open("painted/été 1.png").tobytes()
+    _, picture = paint_steps(run, captions, seed=0, key=name_key("été 1.PNG"))
+    assert to_image(picture).tobytes() == Image.open("painted/été 1.png").tobytes()
+    sample("--text", *captions, "--out", "x.png")
+    assert paint(run, captions).tobytes() == Image.open("x.png").tobytes()
 
 
 def test_the_papers_figure_is_drawn_and_never_over_the_photo(sample, photo):
@@ -141,12 +160,6 @@ def test_a_captioning_run_cannot_paint(cli, tiny_run):
     cli("sample", "--run", "i2t", "--text", "a circle", "--out", "x.png", fails="cannot paint")
 
 
-def test_plain_decoding_never_enters_the_file_of_aids(sample, photo, monkeypatch):
-    monkeypatch.delattr("phrases._write_in_turn")
-    monkeypatch.delattr("phrases._paint")
-    assert len(sample("--image", photo, "--plain", "--out", "x.png").out.splitlines()) == 5
-
-
 def test_a_blank_gets_a_whole_word_so_the_users_own_word_stays(tiny_run, photo):
     run = load_run(tiny_run, "cpu")
     spelling = {word: [word] for word in run.vocabulary.spelling}
@@ -168,7 +181,7 @@ def test_given_may_be_one_string_and_n_must_be_in_range(tiny_run, photo):
             caption(run, image, n)
 
 
-def test_a_folder_becomes_a_sheet_or_a_utf_8_file(sample):
+def test_a_folder_becomes_a_sheet_or_a_utf_8_file(sample, tiny_run):
     Path("two").mkdir()
     for name in ("été", "猫"):
         scenes.draw(len(name)).save(f"two/{name}.png")
@@ -177,7 +190,12 @@ def test_a_folder_becomes_a_sheet_or_a_utf_8_file(sample):
     assert "猫" in saved
     records = list(map(json.loads, saved.splitlines()))
     assert records == list(map(json.loads, printed.splitlines()))
-    assert all(len(r["confidence"]) == 5 and 0 <= min(r["confidence"]) <= 1 for r in records)
+    run = load_run(tiny_run, "cpu")
+    for record in records:
+        features = run.backbone.grid(to_pixels(open_photo(record["image"]), 64)[None]).float()
+        expected = confidence_of(run, features, [record["captions"]])[0].tolist()
+        assert record["confidence"] == pytest.approx(expected, abs=0.006)
+        assert len(expected) == 5 and all(0 < value <= 1 for value in expected)
     sample("--image", "two", "--out", "sheet.png")
     assert Image.open("sheet.png").height > 2 * 160
 
@@ -190,26 +208,22 @@ def test_confidence_is_high_for_words_that_the_photo_suggests(tiny_run):
     run = load_run(tiny_run, "cpu")
     run.transformer.word_bias.data[run.vocabulary.ids["red"]] = 50
     captions = [["red", "red blue", "blue"]]
-    high, middle, low = _confidence(run, torch.rand(1, 64, 128), captions)[0].tolist()
+    high, middle, low = confidence_of(run, torch.rand(1, 64, 128), captions)[0].tolist()
     assert (high, low) == pytest.approx((1, 0), abs=1e-3)
     assert 0.2 < middle < 0.8
 
 
-def test_an_edit_repaints_the_cells_that_the_box_touches_and_keeps_the_rest(sample, photo):
-    with patch("sample._render", wraps=_render) as render:
-        sample("--edit", photo, "--out", "kept.png")
-        with patch("sample._fill_cells", wraps=_fill_cells) as fill:
-            box = ["--box", 0.3, 0.5, 0.6, 1]
-            sample("--edit", photo, *box, "--text", "a red circle", "--out", "edited.png")
-    own, edited = (call.args[1].view(8, 8) for call in render.call_args_list)
-    inside = torch.zeros(8, 8, dtype=torch.bool)
-    inside[4:, 2:5] = True
-    assert (fill.call_args.args[1].view(8, 8) == MASK).equal(inside)
-    assert edited[~inside].equal(own[~inside])
-    assert (edited != MASK).all()
-    assert Image.open("kept.png").size == (2 * 32 + 2, 32)
-    assert Image.open("edited.png").size == (32, 32)
-    sample("--edit", photo, "--out", photo, fails="another file than that photo")
+def test_confidence_of_a_case_worked_by_hand(tiny_run):
+    run = load_run(tiny_run, "cpu")
+    red, blue = (run.vocabulary.ids[word] for word in ("red", "blue"))
+    run.transformer.lengths[0] = 8
+    p = torch.zeros(8, len(run.vocabulary.tokens))
+    p[:, red] = 0.95  # expected 7.6 times in eight blanks, which counts as once
+    p[:, blue] = 0.05  # expected 0.4 times
+    run.transformer.predict_words = lambda *_: p.log()
+    run.phrases.frequency[[red, blue]] = np.exp([-1, -2])  # so their weights are 1 and 4
+    confidence = confidence_of(run, torch.zeros(1, 64, 128), [["red", "blue", "red blue", "zebra"]])
+    assert confidence[0].tolist() == pytest.approx([1, 0.4, (1 + 4 * 0.4) / 5, 0])
 
 
 def test_one_seed_is_the_same_noise_for_every_prompt(tiny_run):
@@ -236,3 +250,98 @@ def test_size_enlarges_a_painting(sample):
 )
 def test_a_bad_box_or_a_size_past_the_limits_is_refused(sample, photo, args, cause):
     sample(*args, "--out", "x.png", fails=cause)
+
+
+def test_caption_takes_a_path_as_well_as_an_image(tiny_run, photo):
+    run = load_run(tiny_run, "cpu")
+    assert caption(run, photo) == caption(run, str(photo)) == caption(run, Image.open(photo))
+
+
+@pytest.mark.parametrize("image", [None, 7, b"photo.png", np.zeros((8, 8, 3)), ["photo.png"]])
+def test_caption_refuses_what_is_no_photo(tiny_run, photo, image):
+    with pytest.raises(InputError, match=f"a path or a Pillow image, not {type(image).__name__}"):
+        caption(load_run(tiny_run, "cpu"), image)
+
+
+def test_caption_refuses_a_damaged_or_missing_photo(tiny_run, photo):
+    run = load_run(tiny_run, "cpu")
+    Path("cut.png").write_bytes(photo.read_bytes()[:200])
+    for name in ("cut.png", "gone.png", "."):
+        with pytest.raises(InputError, match=f"{name}: "):
+            caption(run, name)
+    with Image.open("cut.png") as image, pytest.raises(InputError, match="truncated"):
+        caption(run, image)
+
+
+def test_unknown_words_are_named_once_by_a_call_or_a_command(sample, tiny_run, photo, capsys):
+    run = load_run(tiny_run, "cpu")
+    said = "words that this model does not know: zebra\n"
+    capsys.readouterr()
+    paint(run, "a red zebra")
+    assert capsys.readouterr().err == said
+    caption(run, photo, given="a red zebra")
+    assert capsys.readouterr().err == said
+    assert sample("--text", "a red zebra", "--n", 2, "--out", "x.png").err == said
+    figure = sample("--image", photo, "--text", "a [MASK] zebra", "--out", "x.png")
+    assert figure.err == said + "wrote x.png\n"
+
+
+def paint_lines(sample, names, *flags):
+    """Each name's painting, of one and the same prompt."""
+    rows = [json.dumps({"image": f"{name}.jpg", "captions": ["a red circle"]}) for name in names]
+    Path("c.jsonl").write_text("\n".join(rows))
+    sample("--text-file", "c.jsonl", "--out", "painted", *flags)
+    return {name: Image.open(f"painted/{name}.png").tobytes() for name in names}
+
+
+def test_a_line_has_noise_of_its_own_by_its_name_and_the_seed(sample):
+    together = paint_lines(sample, "abc")
+    assert len(set(together.values())) == 3
+    assert paint_lines(sample, "cba") == together
+    assert paint_lines(sample, "b")["b"] == together["b"]
+    assert paint_lines(sample, "b", "--seed", 1)["b"] != together["b"]
+
+
+def test_the_lines_of_an_older_run_share_their_noise(cli, tiny_run):
+    def older(*args):
+        return cli("sample", "--run", ROOT / "pretrained" / "resnet", *args)
+
+    painted = paint_lines(older, "ab")
+    older("--text", "a red circle", "--out", "x.png")
+    assert painted["a"] == painted["b"] == Image.open("x.png").tobytes()
+
+
+def test_repeated_flags_add_up(sample, photo):
+    shutil.copy(photo, "other.png")
+    lines = sample("--image", photo, "--image", "other.png", "--json").out.splitlines()
+    assert [json.loads(line)["image"] for line in lines] == ["photo.png", "other.png"]
+    filled = sample("--image", photo, "--text", "one [MASK]", "--text", "two [MASK]").out
+    assert [line.split()[0] for line in filled.splitlines()] == ["one", "two"]
+
+
+def test_no_name_or_caption_steers_the_terminal(sample, photo):
+    name = f"x{ESCAPE}.png"
+    shutil.copy(photo, name)
+    Path("c.jsonl").write_text(json.dumps({"image": f"y{ESCAPE}.jpg", "captions": ["a circle"]}))
+    for args in (
+        ["--image", name, photo],
+        ["--image", name, "--json"],
+        ["--image", photo, "--text", f"a [MASK] {ESCAPE}"],
+        ["--image", photo, "--out", f"figure{ESCAPE}.png"],
+        ["--text", "a circle", "--trace", "--out", f"painting{ESCAPE}.png"],
+        ["--text-file", "c.jsonl", "--out", "painted"],
+    ):
+        printed = "".join(sample(*args)[:2])
+        assert "\\u001b]0;title" in printed and printed.replace("\n", "").isprintable(), args
+
+
+def test_the_commands_take_a_namespace_of_the_first_release(tiny_run, photo, capsys):
+    run = load_run(tiny_run, "cpu")
+    flags = {"image": None, "text": [], "text_file": None, "out": None, "n": None, "seed": 0}
+    flags |= {"trace": False, "json": True}
+    capsys.readouterr()
+    caption_files(run, Namespace(**flags | {"image": [photo]}))
+    Path("c.jsonl").write_text(capsys.readouterr().out)
+    paint_file(run, Namespace(**flags | {"text_file": Path("c.jsonl"), "out": Path("painted")}))
+    paint_text(run, Namespace(**flags | {"text": ["a circle"], "out": Path("x.png")}))
+    assert Image.open("painted/photo.png").size == Image.open("x.png").size == (32, 32)
