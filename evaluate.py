@@ -117,8 +117,9 @@ def paint_all(run: Run, photos: list[Photo], count: int, seed: int = 0) -> Tenso
         text = torch.stack([pad(prompt, run.config.length, count) for prompt in prompts])
         text = text.to(run.device)
         keys = text.new_tensor([sample.name_key(photo.name) for photo in batch])
+        noise = Noise(seed, text if run.config.format_1 else keys)
         start = text.new_full((len(batch), CELLS), MASK)
-        _, painted = sample.paint_batch(run, start, text, Noise(seed, keys))
+        _, painted = sample.paint_batch(run, start, text, noise)
         pictures.append((255 * painted).round().byte().cpu())
     return torch.cat(pictures)
 
@@ -189,9 +190,9 @@ def main() -> None:
 
 
 __all__ = [
-    *("evaluate", "measure", "caption_all", "is_flawed", "paint_all", "nearer"),
-    *("report", "main", "BATCH"),
-]
+    "evaluate", "measure", "caption_all", "is_flawed", "paint_all", "nearer",
+    "report", "main", "BATCH",
+]  # fmt: skip
 
 if __name__ == "__main__":
     main()

@@ -23,7 +23,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from cli import sample_input, sample_output
-from cli.sample_input import MOST
+from cli.sample_input import MOST, PICTURE_SUFFIXES
 from confidence import confidence_of
 from config import CAPTIONS, CELLS, MASK, by_format
 from console import InputError, command
@@ -238,11 +238,11 @@ paste_box = by_format(paste_box, _older.paste_box)
 _line_key = by_format(_line_key, _older.line_key)
 
 __all__ = [
-    *("load_run", "caption", "paint", "InputError"),  # all that most programs need
-    *("describe", "caption_features", "write", "encode", "note_losses"),
-    *("paint_steps", "paint_batch", "render", "name_key", "repaint"),
-    *("caption_files", "paint_text", "paint_file", "main", "PICTURE_SUFFIXES"),
-]
+    "load_run", "caption", "paint", "InputError",  # all that most programs need
+    "describe", "caption_features", "write", "encode", "note_losses",
+    "paint_steps", "paint_batch", "render", "name_key", "repaint",
+    "caption_files", "paint_text", "paint_file", "main", "PICTURE_SUFFIXES",
+]  # fmt: skip
 
 if __name__ == "__main__":
     main()

@@ -74,6 +74,7 @@ def apply_flags(run: Run, args: Namespace) -> None:
         note(f"using the shipped model; for your own, add --run {newest_run() or 'FOLDER'}")
     task = "i2t" if args.image else "t2i"
     run.require(task)
+    args.image = _photos(args)  # so that a folder is searched once
     saved = run.config
     run.config = with_decoding_flags(saved, args, task)
     note_ignored(args, [(saved, run.config, _work(run, args))])
@@ -94,7 +95,7 @@ def _work(run: Run, args: Namespace) -> set[Work]:
     work = captioning_work(run.config, captions=len(args.text) + new)
     if new:
         work |= {Work.NEW_CAPTIONS}
-    if args.out and asks_for_figure(run, _photos(args), args.out):
+    if asks_for_figure(run, args.image, args.out):
         work |= painting_work(run.config)
     return work
 

@@ -1,4 +1,6 @@
+import cProfile
 import json
+import pstats
 import shutil
 from argparse import Namespace
 from pathlib import Path
@@ -345,3 +347,15 @@ def test_the_commands_take_a_namespace_of_the_first_release(tiny_run, photo, cap
     paint_file(run, Namespace(**flags | {"text_file": Path("c.jsonl"), "out": Path("painted")}))
     paint_text(run, Namespace(**flags | {"text": ["a circle"], "out": Path("x.png")}))
     assert Image.open("painted/photo.png").size == Image.open("x.png").size == (32, 32)
+
+
+def test_a_new_run_calls_nothing_of_older(sample, cli, tiny_run, photo):
+    Path("c.jsonl").write_text('{"image": "a.jpg", "captions": ["a circle"]}')
+    with cProfile.Profile() as profile:
+        sample("--image", photo, "--out", "x.png")
+        sample("--text-file", "c.jsonl", "--out", "painted")
+        sample("--edit", photo, "--box", 0, 0.5, 1, 1, "--text", "a circle", "--out", "x.png")
+        cli("evaluate", "--run", tiny_run, "--limit", 2)
+    called = {Path(file) for file, _, _ in pstats.Stats(profile).stats}
+    assert ROOT / "decode.py" in called
+    assert [file for file in called if file.parent == ROOT / "older"] == []
