@@ -55,14 +55,16 @@ class Config(older.OlderSettings):
     width: int = setting(256, "size of a token's vector", low=8, high=_WIDEST)
     heads: int = setting(4, "attention heads", low=1)
     seen_cells: int = setting(
-        16, "captioning reads the grid as 1, 4, 16 or 64 cells", low=1, high=CELLS
+        16, "captioning averages the grid to this square number of cells", low=1, high=CELLS
     )
     dropout: float = setting(0.0, "dropout inside the Transformer", high=0.9)
     feature_dropout: float = setting(0.5, "share of a photo's features hidden", high=0.9)
     smoothing: float = setting(0.1, "label smoothing", high=0.9)
     unlikelihood: float = setting(4.0, "weight of the unlikelihood loss; 0 is the paper's baseline")
     transformer_steps: int = setting(9000, "training steps of the Transformer", low=1)
-    paint_every: int = setting(3, "with --task both, one step in this many trains painting", low=2)
+    paint_every: int = setting(
+        3, "with --task both, one step in this many paints", low=2, high=1000
+    )
     prompt_captions: int = setting(CAPTIONS, "most captions in a prompt", low=1, high=CAPTIONS)
     batch_size: int = setting(24, "photos in a batch, in each process", low=1)
     accumulate: int = setting(1, "batches whose gradients add up to one step", low=1)

@@ -186,7 +186,8 @@ write_caption = partial(_older.write_caption, write_in_turn)
 paint_cells = partial(_older.paint_cells, fill_picture)
 
 __all__ = [
-    "mask_predict", "Predict", "schedule", "choose", "fill_picture", "fill_caption", "write_in_turn",
-    "at_likely_lengths", "has_surer_neighbour", "DRAFTS", "NEVER", "Noise", "Dice", "CANDIDATES",
-    "RETRIES", "paint_cells", "photo_words", "render", "write_caption", "write_captions",
+    "mask_predict", "Predict", "schedule", "choose", "fill_picture", "fill_caption",
+    "write_in_turn", "at_likely_lengths", "has_surer_neighbour", "DRAFTS", "NEVER", "Noise",
+    "Dice", "CANDIDATES", "RETRIES", "paint_cells", "photo_words", "render", "write_caption",
+    "write_captions",
 ]  # fmt: skip

@@ -117,9 +117,8 @@ def paint_all(run: Run, photos: list[Photo], count: int, seed: int = 0) -> Tenso
         text = torch.stack([pad(prompt, run.config.length, count) for prompt in prompts])
         text = text.to(run.device)
         keys = text.new_tensor([sample.name_key(photo.name) for photo in batch])
-        noise = Noise(seed, text if run.config.format_1 else keys)
         start = text.new_full((len(batch), CELLS), MASK)
-        _, painted = sample.paint_batch(run, start, text, noise)
+        _, painted = sample.paint_batch(run, start, text, Noise(seed, keys))
         pictures.append((255 * painted).round().byte().cpu())
     return torch.cat(pictures)
 

@@ -293,13 +293,13 @@ def _coarser(features: Tensor, side: int) -> Tensor:
     """Average the 8x8 cells down to side x side. A token before them stays as it is."""
     pooled, cells = features.tensor_split([-CELLS], dim=1)
     grid = cells.mT.unflatten(2, (GRID, GRID))  # (B, F, 8, 8)
-    cells = F.avg_pool2d(grid, GRID // side)[:, :, :side, :side].flatten(2).mT
+    cells = F.adaptive_avg_pool2d(grid, side).flatten(2).mT
     return torch.cat([pooled, cells], dim=1)
 
 
 def _grid_places(side: int, device: torch.device) -> Tensor:
     """The row and column, on the 8x8 grid, of each cell of a side x side grid: (side * side, 2)."""
-    lines = torch.arange(side, device=device) * (GRID // side)
+    lines = torch.arange(side, device=device) * GRID // side
     return torch.cartesian_prod(lines, lines)
 
 
@@ -323,7 +323,7 @@ from older.transformer import Block, Cache, Transformer  # noqa: E402
 reduce = pca
 
 __all__ = [
-    "UnifiedTransformer", "Layer", "Model", "join", "random_mask", "unlikelihood", "captioning_loss",
-    "painting_loss", "rotary_angles", "rotate", "caption_sums", "Standardise", "pca",
-    "Block", "Cache", "Transformer", "caption_losses", "paint_loss", "reduce",
+    "UnifiedTransformer", "Layer", "Model", "join", "random_mask", "unlikelihood",
+    "captioning_loss", "painting_loss", "rotary_angles", "rotate", "caption_sums", "Standardise",
+    "pca", "Block", "Cache", "Transformer", "caption_losses", "paint_loss", "reduce",
 ]  # fmt: skip

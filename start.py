@@ -1,8 +1,8 @@
 """Where a run starts: its words and an untrained Transformer, or with --init, another run's."""
 
 import math
+from collections import Counter
 from pathlib import Path
-from statistics import median
 
 import torch
 from torch import Tensor
@@ -46,10 +46,11 @@ def untrained_transformer(
 
 
 def likely_lengths(captions: list[list[int]], longest: int) -> Tensor:
-    """1 to `longest`: first the lengths that most captions have, then the nearest to the median."""
-    lengths = [len(caption) for caption in captions]
-    middle = median(lengths)
-    ranked = sorted(range(1, longest + 1), key=lambda n: (-lengths.count(n), abs(n - middle)))
+    """1 to `longest`: first the lengths that most captions have, then the nearest to those."""
+    counts = Counter(len(caption) for caption in captions)
+    [(usual, _)] = counts.most_common(1)
+    cut = max(0, usual - longest)  # what the usual caption loses, if it is too long
+    ranked = sorted(range(1, longest + 1), key=lambda n: (-counts[n + cut], abs(n - usual)))
     return torch.tensor(ranked)
 
 

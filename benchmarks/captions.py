@@ -6,7 +6,7 @@ python -m benchmarks.captions --data flickr8k everyday --backbone siglip
 from pathlib import Path
 
 import figures
-from benchmarks.common import _as_diverse, _plain_captioner, _score_table, trained
+from benchmarks.common import as_diverse, plain_captioner, score_table, trained
 from config import PRESETS, Config
 from console import Parser, command
 from data import load_dataset
@@ -29,18 +29,18 @@ def main() -> None:
 
     flags = ["--task", "i2t", "--data", *args.data, "--backbone", args.backbone]
     flags += ["--transformer-steps", args.steps]
-    baseline = _plain_captioner(trained(args.out / "baseline", *flags, "--unlikelihood", 0))
+    baseline = plain_captioner(trained(args.out / "baseline", *flags, "--unlikelihood", 0))
     dataset = load_dataset(Config(data=baseline.config.data))
 
     runs = {"baseline": baseline}
     for preset in ("laptop", "paper"):
         weight = PRESETS[preset].unlikelihood
         folder = args.out / f"unlikelihood-{weight:g}"
-        method = _plain_captioner(trained(folder, *flags, "--unlikelihood", weight))
-        sampled = _as_diverse(baseline, method, dataset["val"][:_TUNING_PHOTOS])
+        method = plain_captioner(trained(folder, *flags, "--unlikelihood", weight))
+        sampled = as_diverse(baseline, method, dataset["val"][:_TUNING_PHOTOS])
         runs[f"unlikelihood {weight:g}"] = method
         runs[f"baseline at temperature {sampled.config.caption_temperature}"] = sampled
-    scores = _score_table(runs, dataset["test"][: args.photos], _KEYS)
+    scores = score_table(runs, dataset["test"][: args.photos], _KEYS)
 
     points = [(each["div2"], each["cider_avg"]) for each in scores]
     lines = {"temperature": points[::2], "unlikelihood": [points[0], *points[1::2]]}

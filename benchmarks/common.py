@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import comparison
 import evaluate
 import metrics
 from config import PLAIN, Config, add_settings, chosen_settings
@@ -57,11 +58,11 @@ def tuned(run: Run, **settings: Any) -> Run:
     return replace(run, config=replace(run.config, **settings))
 
 
-def _plain_captioner(run: Run) -> Run:
+def plain_captioner(run: Run) -> Run:
     return tuned(run, task="i2t", **PLAIN)
 
 
-def _as_diverse(baseline: Run, method: Run, photos: list[Photo]) -> Run:
+def as_diverse(baseline: Run, method: Run, photos: list[Photo]) -> Run:
     """The baseline, sampled at the temperature that gives it the method's Div-2 on `photos`."""
 
     def div2(run: Run) -> float:
@@ -79,13 +80,13 @@ def _as_diverse(baseline: Run, method: Run, photos: list[Photo]) -> Run:
     return tuned(baseline, caption_temperature=round((low + high) / 2, 2))
 
 
-def _score_table(runs: dict[str, Run], photos: list[Photo], keys: tuple[str, ...]) -> list[dict]:
+def score_table(runs: dict[str, Run], photos: list[Photo], keys: tuple[str, ...]) -> list[dict]:
     """A row for each run, as evaluate.py scores it. ± is on its difference from the first row."""
     header(f"{len(photos)} photos", *(metrics.LABELS[key] for key in keys))
-    results: list[evaluate._Result] = []
+    results: list[comparison.Result] = []
     for name, run in runs.items():
-        results.append(evaluate._measure(run, photos))
-        intervals = evaluate._intervals(results[0], results[-1]) if results[1:] else {}
+        results.append(evaluate.measure(run, photos))
+        intervals = comparison.intervals(results[0], results[-1]) if results[1:] else {}
         cells = []
         for key in keys:
             cell = metrics.as_text(key, results[-1].scores.get(key, ""))
@@ -97,7 +98,7 @@ def _score_table(runs: dict[str, Run], photos: list[Photo], keys: tuple[str, ...
     return [result.scores for result in results]
 
 
-def _captioning_steps(config: Config) -> int:
+def captioning_steps(config: Config) -> int:
     """Those of a run of both directions: the equal budget for a run that only captions."""
     return config.transformer_steps - config.transformer_steps // config.paint_every
 

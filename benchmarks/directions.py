@@ -6,10 +6,10 @@ python -m benchmarks.directions
 from pathlib import Path
 
 from benchmarks.common import (
-    _as_diverse,
-    _captioning_steps,
-    _plain_captioner,
-    _score_table,
+    as_diverse,
+    captioning_steps,
+    plain_captioner,
+    score_table,
     trained,
     tuned,
 )
@@ -31,18 +31,17 @@ def main() -> None:
     both = trained(out / "scenes", "--task", "both")
 
     # Trained alone, a direction gets the steps that it has in the run of both.
-    captioning = _captioning_steps(preset)
+    captioning = captioning_steps(preset)
     flags = ["--task", "i2t", "--transformer-steps", captioning]
-    baseline = _plain_captioner(trained(out / "baseline", *flags, "--unlikelihood", 0))
-    method = _plain_captioner(both)
-    sampled = _as_diverse(baseline, method, dataset["val"])
+    baseline = plain_captioner(trained(out / "baseline", *flags, "--unlikelihood", 0))
+    method = plain_captioner(both)
+    sampled = as_diverse(baseline, method, dataset["val"])
     captioners = {
         "baseline": baseline,
         f"baseline at temperature {sampled.config.caption_temperature}": sampled,
         "unlikelihood": method,
-        "unlikelihood, with the run's aids": tuned(both, task="i2t"),
     }
-    _score_table(captioners, dataset["test"], _CAPTION_KEYS)
+    score_table(captioners, dataset["test"], _CAPTION_KEYS)
 
     flags = ["--task", "t2i", "--transformer-steps", preset.transformer_steps - captioning]
     painters = {
@@ -50,7 +49,7 @@ def main() -> None:
         "both directions, `--plain`": tuned(both, task="t2i", **PLAIN),
         "trained on one caption": trained(out / "one-caption", *flags, "--prompt-captions", 1),
     }
-    _score_table(painters, dataset["test"], _PAINTING_KEYS)
+    score_table(painters, dataset["test"], _PAINTING_KEYS)
 
 
 if __name__ == "__main__":

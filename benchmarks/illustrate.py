@@ -14,15 +14,16 @@ import evaluate
 import figures
 import sample
 import scenes
-from benchmarks.common import ROOT, _captioning_steps, trained, tuned
-from config import CAPTIONS, GRID, MASK, PLAIN
+from benchmarks.common import ROOT, captioning_steps, trained
+from cli.evaluate_output import sheet
+from config import CAPTIONS, GRID, MASK
 from console import Parser, command
 from data import Photo, load_dataset
-from decode import Noise
 from features import cached, extract
-from figures import titled as titled
+from figures import titled
 from files import open_photo, to_image, write_image
 from gan import mosaic
+from noise import Noise
 from run_folder import Run, load_run
 
 SIZE = (192, 192)
@@ -58,7 +59,7 @@ def tokens(run: Run, scene: Image.Image, cells: Tensor) -> Image.Image:
         "scene": scene,
         "visual tokens": grid,
         "mean patches": to_image(mosaic(run.codebook.patches, cells, run.config.picture_size)[0]),
-        "generator": to_image(sample._render(run, cells, Noise(0, cells))[0]),
+        "generator": to_image(sample.render(run, cells, Noise(0, cells))[0]),
     }
     return figures.row([titled(name, image.resize(SIZE)) for name, image in panels.items()])
 
@@ -94,7 +95,7 @@ def probabilities(run: Run, features: Tensor, history: str, words: list[str]) ->
 
 def _caption_steps(run: Run, features: Tensor) -> Image.Image:
     masks = torch.full((1, CAPTIONS, run.config.length), MASK)
-    steps = sample._write(run, features, masks[:, :0], masks, seed=0)[0, 0].tolist()
+    steps = sample.write(run, features, masks[:, :0], masks, seed=0)[0, 0].tolist()
     states = [run.vocabulary.decode(ids).replace("[MASK]", "_") for ids in steps]
     return figures.text_box([f"step {k}:  {text}" for k, text in enumerate(states, 1)], 560)
 
@@ -107,8 +108,8 @@ def _is_clear(photo: Photo) -> bool:
 
 def _experiment(baseline: Run, run: Run, photos: list[Photo]) -> Image.Image:
     """The top of the sheet that the README's evaluate.py draws."""
-    results = [evaluate._measure(each, photos) for each in (baseline, run)]
-    return evaluate._sheet(results)
+    results = [evaluate.measure(each, photos) for each in (baseline, run)]
+    return sheet(results)
 
 
 def _paintings(run: Run) -> Image.Image:
@@ -126,9 +127,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=folder, help="(default: docs/figures)")
     out = parser.parse_args().out
     run = trained(Path("runs/scenes"), "--task", "both")
-    flags = ["--task", "i2t", "--transformer-steps", _captioning_steps(run.config)]
+    flags = ["--task", "i2t", "--transformer-steps", captioning_steps(run.config)]
     baseline = trained(Path("runs/baseline"), *flags, "--unlikelihood", 0)
-    plain = [tuned(each, **PLAIN) for each in (baseline, run)]
 
     dataset = load_dataset(run.config)
     photos, files = extract(list(filter(_is_clear, dataset["val"])), run.config, run.device)
@@ -136,15 +136,17 @@ def main() -> None:
     features = cached(files[:1], "features")
     cells = run.codebook.tokens(files, run.device)
     captions = sample.caption(run, scene)
-    history = sample.caption(plain[0], scene, n=1)[0]
-    charts = [probabilities(each, features, history, list(scenes.COLOURS)) for each in plain]
+    history = sample.caption(baseline, scene, n=1)[0]
+    charts = [
+        probabilities(each, features, history, list(scenes.COLOURS)) for each in (baseline, run)
+    ]
     others = [photo.path for photo in photos[1:]]
     drawn = {
         "overview": figures.paper_figure(scene, captions, sample.paint(run, captions)),
-        "experiment": _experiment(plain[0], plain[1], dataset["test"][:2]),
+        "experiment": _experiment(baseline, run, dataset["test"][:2]),
         "tokens": tokens(run, scene, cells[:1]),
         "clusters": clusters(cells[0, _INSIDE_SHAPES].unique(), others, cells[1:]),
-        "caption-steps": _caption_steps(plain[1], features),
+        "caption-steps": _caption_steps(run, features),
         "picture-steps": figures.filling_in(
             run.codebook.patches, *sample.paint_steps(run, captions, seed=0)
         ),

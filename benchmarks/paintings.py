@@ -15,11 +15,11 @@ from benchmarks.common import header, row, tuned
 from config import CAPTIONS, PLAIN, PRESETS, Config
 from console import Parser, command
 from data import load_dataset
-from decode import Noise
 from features import cached, extract
 from files import to_image, write_image
 from gan import mosaic
 from metrics import FeatureExtractor, frechet_distance
+from noise import Noise
 from run_folder import SHIPPED, load_run
 
 _ON_SHEET = 16  # the first photos, unpicked
@@ -27,7 +27,7 @@ _ON_SHEET = 16  # the first photos, unpicked
 
 def nearer(painted: Tensor, real: Tensor) -> float:
     """How often, in percent, a painting is nearer its own photo than another. Chance is 50."""
-    return float(evaluate._nearer(painted, real).mean())
+    return float(evaluate.nearer(painted, real).mean())
 
 
 @command()
@@ -57,7 +57,7 @@ def main() -> None:
     others = extractor.of_files([photo.path for photo in dataset["train"][: len(photos)]], size)
     row("other real photos", frechet_distance(real, others), "")
     score("true tokens, mean patches", 255 * mosaic(run.codebook.patches, cells, size))
-    rendered = [sample._render(run, part, Noise(0, part)) for part in cells.split(evaluate.BATCH)]
+    rendered = [sample.render(run, part, Noise(0, part)) for part in cells.split(evaluate.BATCH)]
     score("true tokens, generator", 255 * torch.cat(rendered))
     authors = tuned(run, paint_steps=PRESETS["paper"].paint_steps, **PLAIN)
     for how, painter in {"": run, ", the authors' 4 arg-max steps": authors}.items():

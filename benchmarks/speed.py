@@ -8,7 +8,6 @@ import resource
 import subprocess
 import sys
 from copy import deepcopy
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -21,16 +20,18 @@ from torchvision.transforms.functional import to_tensor
 
 import sample
 import train
-from benchmarks.common import ROOT, header, peak_gigabytes, row, seconds
+from benchmarks.common import ROOT, header, peak_gigabytes, row, seconds, tuned
 from borrowed.siglip import VisionTransformer
-from config import CAPTIONS, CELLS, MASK, PAD, PLAIN, Config
+from config import CAPTIONS, CELLS, MASK, PAD, PRESETS, Config
 from console import Parser
 from data import Photo, load_dataset, read_captions
 from features import cached, extract, kmeans, nearest
 from files import open_photo, to_pixels
 from metrics import score_captions
+from older.transformer import Transformer
 from run_folder import Run, load_run
 
+_QUICK_STEPS = 4  # the paper's real-time setting
 _PLAIN_BATCH = 8
 _FOLDER = 400  # photos
 _CLUSTERED = 100_000  # cells
@@ -50,10 +51,9 @@ def compare(
 
 
 @torch.inference_mode()
-def autoregressive(run: Run, features: torch.Tensor, lengths: list[int]) -> None:
-    """One word a pass, through the same blocks, with a key-value cache."""
-    model = run.transformer
-    x = model.embed_features(features)
+def autoregressive(model: Transformer, photo: torch.Tensor, lengths: list[int]) -> None:
+    """One word a pass, with a key-value cache. Random weights take as long as any."""
+    x = photo
     cache = [None] * len(model.blocks)
     for place in (place for length in lengths for place in range(length)):
         x = model.norm_in(x)
@@ -68,21 +68,20 @@ def decoding(run: Run, photo: Photo) -> None:
     features = run.backbone.grid(pixels).float()
     masks = torch.full((1, CAPTIONS, run.config.length), MASK)
 
-    def write(run: Run) -> torch.Tensor:
-        return sample._write(run, features, masks[:, :0], masks, seed=0)
+    def write(steps: int) -> torch.Tensor:
+        return sample.write(tuned(run, caption_steps=steps), features, masks[:, :0], masks, seed=0)
 
-    authors = deepcopy(run)
-    authors.config = replace(
-        run.config, attention="full", order="confidence", caption_steps=20, **PLAIN
-    )
-    authors.transformer.config = authors.config
-    ours = seconds(lambda: write(run), 21)
-    theirs = seconds(lambda: write(authors), 7)
-    compare("five captions", ours, "the authors' 100 passes, nothing cached", theirs)
+    work = f"five captions, at {_QUICK_STEPS} passes"
+    ours = seconds(lambda: write(_QUICK_STEPS), 21)
+    theirs = seconds(lambda: write(PRESETS["paper"].caption_steps), 7)
+    compare(work, ours, "the authors' 100 passes", theirs)
 
-    lengths = (write(run)[0, :, -1] != PAD).sum(1).tolist()
-    theirs = seconds(lambda: autoregressive(run, features, lengths), 21)
-    compare("five captions", ours, f"an autoregressive decoder, {sum(lengths)} words", theirs)
+    words = run.transformer.words.detach()
+    rival = Transformer(run.config, words, run.transformer.codes, features.shape[2]).eval()
+    tokens = torch.randn(1, 1 + run.config.seen_cells, run.config.width)
+    lengths = (1 + (write(_QUICK_STEPS)[0, :, -1] != PAD).sum(1)).tolist()  # each has an end
+    theirs = seconds(lambda: autoregressive(rival, tokens, lengths), 21)
+    compare(work, ours, f"an autoregressive decoder, {sum(lengths)} tokens", theirs)
 
     ours = seconds(lambda: sample.paint(run, photo.captions[:CAPTIONS]), 21)
     theirs = seconds(lambda: run.backbone.grid(pixels), 21)

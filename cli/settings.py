@@ -8,6 +8,8 @@ from typing import Any
 
 from console import number
 
+_LARGEST = 2**31  # of any setting. Past it, PyTorch overflows in ways of its own
+
 # The sections of --help. A newcomer needs only the first, which train.py's own flags join.
 _SECTIONS = {
     "": "task data backbone init limit steps unlikelihood",
@@ -28,7 +30,7 @@ def setting(
     default: Any, help: str, low: float = 0, high: float = math.inf, choices: tuple | None = None
 ) -> Any:
     """A field of Config, with what its flag needs."""
-    parse = str if isinstance(default, str) else number(type(default), low, high)
+    parse = str if isinstance(default, str) else number(type(default), low, min(high, _LARGEST))
     checks = {"type": parse, "choices": choices}
     return field(default=default, metadata={"help": help, "checks": checks})
 

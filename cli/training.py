@@ -78,6 +78,8 @@ def plan(args: argparse.Namespace) -> tuple[Path, Config, Dataset]:
         raise InputError("--gan-steps 0 leaves nothing to paint with; use --task i2t")
 
     note_older_aids(config, given)
+    if config.is_older and not args.init:
+        note("these flags name the model of release 0.2: see docs/older-runs.md")
 
     dataset = load_dataset(config)
     if config.data and args.preset != "paper":
@@ -95,7 +97,8 @@ def _plan_resume(out: Path | None, given: dict) -> tuple[Path, Config, Dataset]:
     saved = read_config(folder)
     if has_begun(folder):
         require_checkpoints(folder)
-        _require_kept(folder, saved, given, set(given) - _FREE_ON_RESUME)
+        free = _FREE_ON_RESUME if saved.is_older else _FREE_ON_RESUME | set(older.AIDS)
+        _require_kept(folder, saved, given, set(given) - free)
     config = replace(saved, **given)
     note_older_aids(config, given)
     dataset = load_dataset(config)

@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
+from console import failing_as
 from files.datasets import Dataset
 from files.runs import RECORD
-from run_folder import reading
 
 
 def as_recorded(folder: Path, dataset: Dataset) -> Dataset:
@@ -14,7 +14,7 @@ def as_recorded(folder: Path, dataset: Dataset) -> Dataset:
     photos = {photo.name: photo for split in dataset.values() for photo in split}
     if not path.exists() or len(photos) < sum(map(len, dataset.values())):
         return dataset
-    with reading(path):
+    with failing_as(f"{path}: damaged ({{cause}})"):
         splits = {name: entry["split"] for name, entry in json.loads(path.read_bytes()).items()}
     if splits.keys() != photos.keys() or any(photo.split for photo in photos.values()):
         return dataset
