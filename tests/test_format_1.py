@@ -35,7 +35,7 @@ def released():
 )
 def test_the_released_model_writes_the_same_captions(released, name, settings):
     features = released.codebook.centroids[: 3 * CELLS, :2048].reshape(3, CELLS, -1)
-    captions = sample._describe(tuned(released, **settings), features, 5, given=(), seed=0)
+    captions = sample.caption_features(tuned(released, **settings), features, 5, given=(), seed=0)
     assert captions == RELEASE["captions"][name]
 
 

@@ -33,7 +33,7 @@ def test_every_weight_has_one_optimizer_and_the_blocks_matrices_have_muon(tiny_r
     run = load_run(tiny_run, "cpu")
     held = {
         name: [id(weight) for group in optimizer.param_groups for weight in group["params"]]
-        for name, optimizer in train._optimizers(run.transformer, run.config).items()
+        for name, optimizer in train.make_optimizers(run.transformer, run.config).items()
     }
     (block,) = run.transformer.blocks
     assert held["muon"] == [id(x.weight) for x in (block.qkv, block.mix, block.up, block.down)]

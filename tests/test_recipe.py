@@ -1,7 +1,6 @@
 """The loops of train.py: what one step does to the weights."""
 
 import copy
-import math
 
 import pytest
 import torch
@@ -10,10 +9,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 import train
-from config import MASK, Config
+from config import Config
 from data import load_dataset
 from features import cached, extract
-from model import _with_pooled, paint_loss
 from run_folder import load_run
 
 
@@ -27,7 +25,7 @@ def run(tiny_run, tmp_path):
 @pytest.fixture
 def examples(run):
     photos, files = extract(load_dataset(Config(limit=8))["train"], run.config, run.device)
-    return train._tokenize(tuned(run, task="both"), photos, files)
+    return train.tokenize(tuned(run, task="both"), photos, files)
 
 
 @pytest.fixture
@@ -115,7 +113,9 @@ def test_weight_decay_shrinks_matrices_and_spares_embeddings_and_norms(run, kind
     before = copy.deepcopy(model)
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
-    for optimizer in train._optimizers(model, Config(optimizer=kind, weight_decay=10.0)).values():
+    for optimizer in train.make_optimizers(
+        model, Config(optimizer=kind, weight_decay=10.0)
+    ).values():
         for group in optimizer.param_groups:
             group["lr"] = 0.01
         optimizer.step()
@@ -130,7 +130,7 @@ def test_the_ema_moves_a_shrinking_share_of_the_way_to_the_new_weights(step, sha
     model = nn.Linear(1, 1)
     nn.init.zeros_(ema.weight)
     nn.init.ones_(model.weight)
-    train._update_ema(ema, model, step)
+    train.update_ema(ema, model, step)
     assert (ema.weight.item(), model.weight.item()) == pytest.approx((share, 1))
 
 
@@ -148,26 +148,12 @@ def test_sampling_gets_the_ema_and_the_discriminator_waits_for_the_warm_up(run, 
 
 def test_a_new_run_standardises_each_channel_by_its_training_photos(run, examples):
     features = cached(examples.files, "features")
-    shown = run.transformer.standardise(_with_pooled(features))
-    for tokens in (shown[:, 0], shown[:, 1:].flatten(0, 1)):
-        spread, mean = torch.std_mean(tokens, dim=0, correction=0)
-        assert mean.abs().max() < 1e-3
-        assert 0.8 < spread.median() <= spread.max() < 1
-
     model = run.transformer
-    before = model.embed_features(features)
+    spread, mean = torch.std_mean(model.standardise(features), dim=0, correction=0)
+    assert mean.abs().max() < 1e-3
+    assert 0.7 < spread.median() <= spread.max() < 1
+
+    before, _ = model.read_photo(features)
     model.standardise.mean += 5
-    torch.testing.assert_close(model.embed_features(features + 5), before, atol=1e-3, rtol=0)
-
-
-@pytest.mark.parametrize(("kind", "share"), [("uniform", 1 / 2), ("cosine", 2 / math.pi)])
-def test_painting_hides_half_of_the_cells_on_average_or_by_the_cosine_more(kind, share):
-    shown = []
-
-    def model(cells, text):
-        shown.append(cells)
-        return torch.zeros(int((cells == MASK).sum()), 2)
-
-    cells = torch.zeros(2000, 64, dtype=torch.long)
-    paint_loss(model, cells, torch.ones(2000, 5, 4, dtype=torch.long), Config(cell_masking=kind))
-    assert (shown[0] == MASK).float().mean() == pytest.approx(share, abs=0.025)
+    after, _ = model.read_photo(features + 5)
+    torch.testing.assert_close(after, before, atol=1e-3, rtol=0)

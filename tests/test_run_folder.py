@@ -21,9 +21,8 @@ def copy(tiny_run):
 def test_an_export_is_the_same_run_in_half_precision_without_checkpoints(tiny_run, cli):
     cli("run_folder", tiny_run, "small")
     assert sorted(file.name for file in Path("small").iterdir()) == sorted(SAMPLING_FILES)
-    assert {tensor.dtype for tensor in load_file("small/transformer.safetensors").values()} == {
-        torch.float16
-    }
+    weights = load_file("small/transformer.safetensors").values()
+    assert {x.dtype for x in weights if x.is_floating_point()} == {torch.float16}
     whole, small = load_run(tiny_run, "cpu"), load_run("small", "cpu")
     for part in ("transformer", "generator"):
         states = [getattr(run, part).state_dict() for run in (small, whole)]

@@ -11,10 +11,11 @@ import torchvision
 from conftest import TINY
 from safetensors.torch import load_file
 
+import processes
 import scenes
 import train
 from console import InputError
-from files import runs as _runs
+from files.runs import locked
 from run_folder import load_run
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -65,7 +66,7 @@ def test_a_dataset_that_was_only_moved_resumes(cli, own_photos):
 def test_two_trainings_cannot_share_a_folder(cli, tiny_run):
     shutil.copytree(tiny_run, "run")
     before = contents("run")
-    with _runs.locked(Path("run")):
+    with locked(Path("run")):
         cli("train", "--resume", "--out", "run", "--steps", 9, fails="another training")
     assert contents("run") == before
 
@@ -144,10 +145,10 @@ def test_training_first_says_what_it_understood(cli, own_photos):
 
 
 def test_processes_do_not_share_one_named_gpu_or_ask_for_a_missing_nccl(monkeypatch):
-    monkeypatch.setattr(train, "WORLD_SIZE", 2)
+    monkeypatch.setattr(processes, "WORLD_SIZE", 2)
     with pytest.raises(InputError, match="every process on one GPU"):
-        train._own_device("cuda:0")
+        processes.own_device("cuda:0")
     for has_nccl, backend in [(True, "nccl"), (False, "gloo")]:
         monkeypatch.setattr("torch.distributed.is_nccl_available", lambda has=has_nccl: has)
-        assert train._backend(torch.device("cuda")) == backend
-        assert train._backend(torch.device("cpu")) == "gloo"
+        assert processes._backend(torch.device("cuda")) == backend
+        assert processes._backend(torch.device("cpu")) == "gloo"

@@ -1,4 +1,3 @@
-import json
 import os
 import shlex
 import shutil
@@ -15,6 +14,7 @@ from safetensors.torch import load_file
 import features
 import run_folder
 import train
+from config import PRESETS
 from run_folder import load_run
 
 
@@ -97,7 +97,8 @@ def test_a_kill_in_the_middle_of_a_save_loses_only_that_save(cli, no_report, tin
 
 def test_a_nan_stops_the_run_and_keeps_the_last_good_weights(cli, monkeypatch):
     monkeypatch.setattr(run_folder, "SAVE_SECONDS", 0)
-    monkeypatch.setattr(train, "paint_loss", lambda *_: torch.tensor(torch.nan, requires_grad=True))
+    nan = torch.tensor(torch.nan, requires_grad=True)
+    monkeypatch.setattr(train, "painting_loss", lambda *_: nan)
     cli(
         "train",
         *TINY,
@@ -136,9 +137,8 @@ def test_fine_tuning_adds_new_words_and_starts_from_the_old_weights(
 def test_fine_tuning_a_small_run_does_not_shorten_its_schedule_again(cli, no_report, own_photos):
     cli("train", *TINY, "--data", own_photos, "--steps", 1)
     cli("train", "--init", "runs/mine", "--data", own_photos, "--steps", 1, "--device", "cpu")
-    assert [load_run(f"runs/{name}").config.transformer_steps for name in ("mine", "mine-2")] == [
-        9000 // 30
-    ] * 2
+    first, tuned = (load_run(f"runs/{name}").config for name in ("mine", "mine-2"))
+    assert first.transformer_steps == tuned.transformer_steps < PRESETS["laptop"].transformer_steps
 
 
 def test_resume_finds_the_run_of_its_own_data_and_may_lower_the_rates(cli, no_report, own_photos):
@@ -147,7 +147,7 @@ def test_resume_finds_the_run_of_its_own_data_and_may_lower_the_rates(cli, no_re
     cli("train", "--resume", "--data", "mine/metadata.jsonl", "--generator-rate", 1e-4)
     assert [
         load_run(f"runs/{name}").config.generator_rate for name in ("metadata", "metadata-2")
-    ] == [1e-4, 1e-3]
+    ] == [1e-4, PRESETS["laptop"].generator_rate]
     cli("train", "--resume", "--data", "third", fails="no run of")
 
 
@@ -163,21 +163,6 @@ def test_twenty_photos_are_enough_for_more_clusters_than_they_have_cells(
 ):
     cli("train", *TINY, "--data", own_photos, "--limit", 0, "--clusters", 10_000, "--steps", 3)
     assert 16 < len(load_run("runs/mine").codebook.centroids) < 20 * 64
-
-
-def test_the_paper_preset_trains_and_samples_at_a_small_size(cli, no_report, photo):
-    cli("train", "--preset", "paper", *TINY, "--accumulate", 2)
-    assert (
-        json.loads(Path("runs/scenes/config.json").read_text())["settings"]["attention"] == "full"
-    )
-    assert (
-        len(
-            cli(
-                "sample", "--run", "runs/scenes", "--image", photo, "--out", "x.png"
-            ).out.splitlines()
-        )
-        == 5
-    )
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])

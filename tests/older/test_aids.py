@@ -1,32 +1,32 @@
-"""The aids of phrases.py, which are not in the paper. The trigram table has test_phrases.py."""
+"""The decoding aids of formats 1 and 2. The releases' own tests cover the table of phrases."""
 
 import math
 from dataclasses import replace
 
 import pytest
 import torch
-from test_decode import BARRED, WORDS, Script
+from test_decoding import BARRED, WORDS, Script
 
-import phrases
 from config import MASK, PAD, Config
 from config import PLAIN as NO_AIDS
-from decode import Noise
+from noise import Noise
+from older import aids
 
 PLAIN = Config(length=4, caption_steps=4, paint_steps=4, **NO_AIDS)
-TABLE = phrases.Phrases(phrases.count_triples([[3, 3, 3, 4]] * 1000), WORDS)  # 3 and 4 are common
+TABLE = aids.Phrases(aids.count_triples([[3, 3, 3, 4]] * 1000), WORDS)  # 3 and 4 are common
 
 
 def write(model, n, **settings):
     starts = torch.full((1, n, 4), MASK)
     inputs = (torch.zeros(1, 64, 1), starts[:, :0], starts, BARRED, replace(PLAIN, **settings))
-    return phrases._write_in_turn(model, *inputs, Noise(0, torch.zeros(1)), TABLE)[0, :, -1]
+    return aids.write_in_turn(model, *inputs, Noise(0, torch.zeros(1)), TABLE)[0, :, -1]
 
 
 def paint(prompted, unprompted, seed=0, **settings):
     start = torch.full((1, 64), MASK)
     noise = Noise(seed, torch.zeros(1))
     config = replace(PLAIN, **settings)
-    return phrases._paint(prompted, unprompted, start, torch.ones(1, 1, 4), config, noise)[0]
+    return aids.paint(prompted, unprompted, start, torch.ones(1, 1, 4), config, noise)[0]
 
 
 def test_a_word_gives_way_once_its_uses_cost_more_than_its_lead():
@@ -50,7 +50,7 @@ def test_a_repeated_caption_is_written_again():
 def test_grounding_speaks_for_rare_words_that_the_photo_suggests_and_against_the_rest():
     common, rare, absent = 3, 5, 6
     model = Script([common, common, rare, PAD], [20] * 4)
-    bonus = phrases._photo_words(model, torch.zeros(1, 64, 1), 4, TABLE)[0]
+    bonus = aids.photo_words(model, torch.zeros(1, 64, 1), 4, TABLE)[0]
     assert bonus[absent] < bonus[common] == 0 < bonus[rare]
 
 

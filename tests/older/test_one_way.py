@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from test_model import CONFIG, make
+from test_transformer import CONFIG, make
 
-import decode
 from config import MASK, PAD, SEP, UNK, Config
-from model import _next_word_losses
-from one_way import _KVCache, _predict_next_words
-from train import _tasks_in_turn
+from noise import Noise
+from older import decoding
+from older.losses import next_word_losses
+from older.one_way import KVCache, predict_next_words
+from older.training import tasks_in_turn
 
 CAUSAL = replace(CONFIG, attention="causal")
 
@@ -29,7 +30,7 @@ def test_next_words_equal_masking_each_word_and_all_after_it_in_turn():
             masked = text[:, : caption + 1].clone()
             masked[0, caption, place:] = MASK
             in_turn.append(model.predict_words(features, masked)[0])
-    torch.testing.assert_close(_predict_next_words(model, features, text), torch.stack(in_turn))
+    torch.testing.assert_close(predict_next_words(model, features, text), torch.stack(in_turn))
 
 
 def test_a_blank_in_a_gap_sees_the_words_after_it():
@@ -44,7 +45,7 @@ def test_a_blank_in_a_gap_sees_the_words_after_it():
 def test_next_words_are_pushed_from_the_history_and_from_their_own_uncommon_words():
     common, rare, other = 3, 15, 16
     text = torch.tensor([[[common, rare, PAD, PAD], [other, PAD, PAD, PAD]]])
-    losses = _next_word_losses(lambda *_: torch.zeros(5, 20), torch.zeros(1, 64, 8), text, CAUSAL)
+    losses = next_word_losses(lambda *_: torch.zeros(5, 20), torch.zeros(1, 64, 8), text, CAUSAL)
     # common: none. rare: none, as common is its own. The end: rare. other: 2. The end: all 3.
     assert [loss.item() for loss in losses] == pytest.approx(
         [math.log(20), -(0 + 0 + 1 + 2 + 3) * math.log(19 / 20) / 5], abs=1e-4
@@ -56,7 +57,7 @@ def test_next_words_are_pushed_from_the_history_and_from_their_own_uncommon_word
 def test_the_cache_gives_the_models_logits_at_every_pass_of_decoding(attention, order, steps):
     config = replace(CONFIG, attention=attention, order=order, caption_steps=steps)
     model, features, _, text = make(replace(config, caption_temperature=1.0))
-    cache = _KVCache(model)
+    cache = KVCache(model)
     passes = []
 
     def both(features, text):
@@ -68,8 +69,8 @@ def test_the_cache_gives_the_models_logits_at_every_pass_of_decoding(attention, 
     starts = torch.full((3, 7, 6), MASK)  # past five captions, the oldest leaves the history
     starts[:, 2, 3:] = text[:, 1, 3:]  # one has a gap
     barred = torch.isin(torch.arange(20), torch.tensor([SEP, UNK]))
-    noise = decode.Noise(0, torch.arange(3))
-    decode._write_in_turn(both, features, text[:, :1], starts, barred, model.config, noise)
+    noise = Noise(0, torch.arange(3))
+    decoding.write_in_turn(both, features, text[:, :1], starts, barred, model.config, noise)
     assert len(passes) > 2 * 7
 
 
@@ -77,7 +78,7 @@ def test_the_cache_gives_the_models_logits_at_every_pass_of_decoding(attention, 
 def test_the_cache_follows_when_some_of_the_photos_are_captioned_again(attention):
     model, features, _, text = make(replace(CONFIG, attention=attention))
     text = text[:, :2]
-    cache = _KVCache(model)
+    cache = KVCache(model)
     for rows, settled in [([0, 1, 2], 4), ([0, 1, 2], 0), ([0, 2], 0), ([0, 2], 1), ([0, 1, 2], 2)]:
         state = text[rows]
         state[:, -1, settled:] = MASK
@@ -93,13 +94,13 @@ def test_from_the_left_a_causal_pass_runs_one_token():
     model.blocks[0].register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].shape[1]))
     barred = torch.arange(20) <= UNK  # so that no caption ends early
     starts = torch.full((3, 1, 6), MASK)
-    inputs = (features, text[:, :0], starts, barred, config, decode.Noise(0, torch.arange(3)))
-    decode._write_in_turn(_KVCache(model).predict_words, *inputs)
+    inputs = (features, text[:, :0], starts, barred, config, Noise(0, torch.arange(3)))
+    decoding.write_in_turn(KVCache(model).predict_words, *inputs)
     assert tokens == [1 + 64 + 1, 1, 1, 1, 1, 1]
 
 
 def test_the_papers_tasks_alternate_and_causal_attention_keeps_a_third_of_its_masked_steps():
-    assert _tasks_in_turn(Config(attention="full", paint_every=2)) == ["i2t", "t2i"]
-    tasks = _tasks_in_turn(Config(attention="causal", paint_every=2))
+    assert tasks_in_turn(Config(attention="full", paint_every=2)) == ["i2t", "t2i"]
+    tasks = tasks_in_turn(Config(attention="causal", paint_every=2))
     assert tasks[1::2] == ["t2i"] * 3
     assert sorted(tasks[::2]) == ["i2t", "next words", "next words"]

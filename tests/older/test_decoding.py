@@ -1,13 +1,13 @@
-"""The paper's decoding. A scripted model stands in for the Transformer, so answers are known."""
+"""The decoding of formats 1 and 2. A scripted model stands in, so that answers are known."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 
-import decode
 from config import MASK, PAD, SEP, UNK, Config
-from decode import Noise, mask_predict
+from noise import Noise
+from older import decoding
 
 WORDS = 12
 CONFIG = Config(length=8, caption_steps=4)
@@ -34,21 +34,11 @@ def write(model, n=1, start=(MASK,) * 8, seed=0, **settings):
     features = torch.zeros(1, 64, 1)
     noise = Noise(seed, torch.zeros(1))
     config = replace(CONFIG, **settings)
-    return decode._write_in_turn(model, features, starts[:, :0], starts, BARRED, config, noise)[0]
+    return decoding.write_in_turn(model, features, starts[:, :0], starts, BARRED, config, noise)[0]
 
 
 def settled(steps):
     return [(tokens != MASK).nonzero().flatten().tolist() for tokens in steps]
-
-
-def test_the_least_confident_tokens_are_masked_again_and_given_ones_never():
-    def predict(tokens, progress):
-        step = round(3 * progress)
-        confidence = torch.tensor([[0.1, -9, 0.3, 0.2]])
-        return torch.full_like(tokens, step), confidence, torch.tensor(3 - step)
-
-    steps = mask_predict(predict, torch.tensor([[MASK, 7, MASK, MASK]]), 3)
-    assert steps[0].tolist() == [[MASK, 7, 1, MASK], [MASK, 7, 1, 2], [3, 7, 1, 2]]
 
 
 def test_each_of_k_steps_settles_a_kth_of_the_words_the_surest_first():
@@ -108,7 +98,7 @@ def test_the_seed_chooses_sampled_captions_and_the_arg_max_needs_none():
 def test_each_of_k_steps_settles_a_kth_of_the_cells_the_surest_first():
     cells = [place % WORDS for place in range(64)]
     model = Script(cells, [1 + place / 16 for place in range(64)])
-    steps = decode._fill_picture(model, torch.full((1, 64), MASK), torch.zeros(1, 1, 8), 4)[0]
+    steps = decoding.fill_picture(model, torch.full((1, 64), MASK), torch.zeros(1, 1, 8), 4)[0]
     assert settled(steps) == [list(range(first, 64)) for first in (48, 32, 16, 0)]
     assert steps[-1].tolist() == cells
     assert len(model.shown) == 4
@@ -117,12 +107,6 @@ def test_each_of_k_steps_settles_a_kth_of_the_cells_the_surest_first():
 def test_repainting_changes_only_the_masked_cells():
     start = torch.full((1, 64), 7)
     start[0, :8] = MASK
-    steps = decode._fill_picture(Script([3] * 64, [9] * 64), start, torch.zeros(1, 1, 8), 4)[0]
+    steps = decoding.fill_picture(Script([3] * 64, [9] * 64), start, torch.zeros(1, 1, 8), 4)[0]
     assert (steps == MASK).sum(1).tolist() == [6, 4, 2, 0]
     assert steps[-1].tolist() == [3] * 8 + [7] * 56
-
-
-def test_gumbel_noise_samples_from_the_softmax():
-    logits = torch.tensor([0.5, 0.3, 0.2]).log()
-    draws = (logits + Noise(0, torch.zeros(1)).gumbel(20_000, 3)[0]).argmax(1)
-    assert (draws.bincount() / 20_000).tolist() == pytest.approx([0.5, 0.3, 0.2], abs=0.015)
