@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,9 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 import text
+from config import PRESETS
 from model import pca
+from start import learn_words
 from text import MASK, PAD, SEP, UNK, Vocabulary, pad, split_words, word_pieces
 
 
@@ -57,10 +60,32 @@ def test_dog_starts_nearer_puppy_than_car():
     assert vocabulary.spelling["snowboarder"] == ["snow", "##board", "##er"]
 
 
+RELATED = {
+    "t-shirt": {"shirt", "sweater", "jacket"},
+    "café": {"restaurant", "coffee"},
+    "man's": {"man"},
+    "snowboarder": {"snow", "skier", "surfer"},
+}
+
+
+@pytest.mark.hub
+def test_a_word_that_bert_splits_starts_nearest_to_a_related_word():
+    others = "dog cat car bus tree grass water beach red blue runs jumps girl child ball street sky"
+    known = sorted(set(others.split()).union(*RELATED.values()))
+    config = replace(PRESETS["laptop"], bert="minilm")
+    vocabulary = learn_words(config, [*known, *RELATED], parent=None)
+    vectors = F.normalize(pca(vocabulary.embeddings("minilm"), config.width))
+    for word, related in RELATED.items():
+        (vector,) = vectors[vocabulary.encode(word)]
+        nearest = (vectors[vocabulary.encode(" ".join(known))] @ vector).argmax()
+        assert known[nearest] in related, word
+
+
 @pytest.fixture
 def small_bert(monkeypatch):
     """A BERT that, like the real one, knows Hindi only letter by letter. Row i is (i, 100)."""
     pieces = ["snow", "##y", "dog", "ल", "##ा", "##ल"]
+    pieces += ["t", "shirt", "cafe", "man", "##board", "##er", "s", "-", "'"]  # from row 6 on
     Path("vocab.txt").write_text("\n".join(pieces), encoding="utf-8")
     table = torch.tensor([[row, 100.0] for row in range(len(pieces))])
     save_file({"embeddings.word_embeddings.weight": table}, "model.safetensors")
@@ -71,7 +96,26 @@ def test_a_token_starts_from_berts_vector_or_from_one_like_berts(small_bert):
     vocabulary = Vocabulary({}).extended(["dog snowy zebra"], 9, "minilm")
     dog, snow, y, zebra = vocabulary.embeddings("minilm")[vocabulary.encode("dog snowy zebra")]
     assert [dog.tolist(), snow.tolist(), y.tolist()] == [[2, 100], [0, 100], [1, 100]]
-    assert zebra[1] == 100 and zebra[0] != 2.5  # BERT's mean, plus noise where BERT's rows differ
+    assert zebra[1] == 100 and zebra[0] != 7  # BERT's mean, plus noise where BERT's rows differ
+
+
+@pytest.mark.parametrize("preset", PRESETS.values(), ids=PRESETS)
+def test_a_new_run_has_whole_words_where_bert_has_pieces(small_bert, preset):
+    vocabulary = learn_words(preset, ["A snowy snowboarder's T-shirt"], parent=None)
+    assert vocabulary.tokens[3:] == ["a", "snowy", "snowboarder's", "t-shirt"]
+    assert vocabulary.is_word().tolist() == [False] * 3 + [True] * 4
+
+
+@pytest.mark.parametrize(
+    ("word", "rows"),
+    [("t-shirt", [6, 7]), ("café", [8]), ("man's", [9, 12]), ("snowboarder", [0, 10, 11])],
+)
+def test_a_whole_word_starts_from_the_mean_of_its_pieces_less_accents_and_punctuation(
+    small_bert, word, rows
+):
+    vocabulary = Vocabulary({}).extended([word], 9)
+    (vector,) = vocabulary.embeddings("minilm")[vocabulary.encode(word)]
+    assert vector.tolist() == pytest.approx([sum(rows) / len(rows), 100])
 
 
 def test_a_word_of_over_a_hundred_letters_is_not_searched_for_pieces():

@@ -1,9 +1,12 @@
+import json
 import os
 import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,8 +16,11 @@ from safetensors.torch import load_file
 
 import features
 import run_folder
+import scenes
 import train
 from config import PRESETS
+from model import UnifiedTransformer
+from older.transformer import Transformer as OlderTransformer
 from run_folder import load_run
 
 
@@ -165,27 +171,112 @@ def test_twenty_photos_are_enough_for_more_clusters_than_they_have_cells(
     assert 16 < len(load_run("runs/mine").codebook.centroids) < 20 * 64
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_two_processes_see_different_photos_end_with_equal_weights_and_one_writes(precision):
-    shutil.copy(ROOT / "tests" / "spy_on_rank.py", ".")
-    loopback = ["--nproc-per-node", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    result = python(
-        "-m",
-        "torch.distributed.run",
-        *loopback,
-        "--local-addr",
-        "127.0.0.1",
-        "spy_on_rank.py",
-        ROOT,
-        precision,
-        *TINY,
-        "--gan-batch-size",
-        16,  # from here on, any CPU convolves with the kernels that one with bfloat16 always uses
-    )
-    assert result.returncode == 0, result.stderr
-    assert "strides" not in result.stderr
-    first, second = (torch.load(f"rank{rank}.pt") for rank in range(2))
+def saved(folder):
+    return json.loads(Path(folder, "config.json").read_bytes())
+
+
+def lines_with(text, printed):
+    return [line for line in printed.splitlines() if text in line]
+
+
+def test_a_default_run_is_of_format_3_and_an_older_attention_trains_the_model_of_format_2(
+    cli, no_report, tiny_run, photo
+):
+    assert saved(tiny_run)["format"] == 3
+    assert type(load_run(tiny_run, "cpu").transformer) is UnifiedTransformer
+    cli("train", *TINY, "--task", "i2t", "--steps", 2, "--attention", "causal", "--out", "run")
+    assert (saved("run")["format"], saved("run")["settings"]["attention"]) == (2, "causal")
+    assert type(load_run("run", "cpu").transformer) is OlderTransformer
+    assert "next_word" in Path("run/transformer.log.jsonl").read_text()
+    assert len(cli("sample", "--run", "run", "--image", photo).out.splitlines()) == 5
+
+
+def test_a_new_run_cannot_be_fine_tuned_into_an_older_model(cli, tiny_run):
+    flags = ["--init", tiny_run, "--attention", "causal", "--out", "run"]
+    cli("train", *flags, fails="--attention full, which cannot change")
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("between", [["--data"], []], ids=["two flags", "one flag"])
+def test_two_datasets_are_both_trained_on(cli, no_report, between):
+    for folder, word, numbers in [("a", "moon", (0, 1)), ("b", "star", (2, 3))]:
+        Path(folder).mkdir()
+        with open(f"{folder}/metadata.jsonl", "w") as file:
+            for number in numbers:
+                scenes.draw(number).save(f"{folder}/{number}.png")
+                print(json.dumps({"file_name": f"{number}.png", "text": word}), file=file)
+    with patch("train.captioning_loss", wraps=train.captioning_loss) as loss:
+        flags = ["--task", "i2t", "--steps", 1, "--out", "run"]
+        cli("train", *TINY, *flags, "--data", "a", *between, "b")
+    vocabulary = load_run("run", "cpu").vocabulary
+    _, _, text, _ = loss.call_args.args
+    assert sorted(map(vocabulary.decode, text[:, 0].tolist())) == ["moon", "moon", "star", "star"]
+    assert "1 of 2 steps were already done" in cli("train", "--resume", *flags, "--steps", 2).err
+
+
+def test_a_preset_with_resume_gets_a_note_and_changes_nothing(cli, no_report, tiny_run):
+    shutil.copytree(tiny_run, "run")
+    assert not lines_with("--preset", cli("train", "--resume", "--out", "run").err)
+    err = cli("train", "--resume", "--out", "run", "--preset", "paper").err
+    (note,) = lines_with("--preset", err)
+    assert "no effect" in note
+    assert saved("run") == saved(tiny_run)
+
+
+def test_an_aid_of_older_runs_gets_a_note_on_a_new_run_and_changes_nothing(
+    cli, no_report, tiny_run, photo
+):
+    training = cli("train", *TINY, "--fluency", 3, "--out", "run")
+    torch.testing.assert_close(weights("run"), weights(tiny_run), rtol=0, atol=0)
+    sampling = cli("sample", "--run", "run", "--image", photo, "--fluency", 3)
+    assert sampling.out == cli("sample", "--run", tiny_run, "--image", photo).out
+    for result in (training, sampling):
+        (note,) = lines_with("--fluency", result.err)
+        assert "no effect" in note
+
+
+def test_damaged_runs_do_not_block_resuming_another(cli, no_report, own_photos):
+    for number, text in enumerate(["{", "[]", '{"format": 99}', '{"format": 3, "settings": 1}']):
+        Path(f"runs/{number}").mkdir(parents=True)
+        Path(f"runs/{number}/config.json").write_text(text)
+    cli("train", *TINY, "--task", "i2t", "--steps", 1, "--limit", 2, "--data", own_photos)
+    assert "1 of 2 steps" in cli("train", "--resume", "--data", own_photos, "--steps", 2).err
+    assert "2 of 3 steps" in cli("train", "--resume", "--steps", 3).err
+
+
+@pytest.mark.parametrize("flag", ["--caption-steps", "--paint-steps", "--width"])
+@pytest.mark.parametrize("huge", [10**9, 10**30])
+def test_a_huge_setting_is_refused_in_one_line_before_any_work(cli, flag, huge):
+    cli("train", *TINY, flag, huge, fails=f"{flag}: {huge} is out of range")
+    assert os.listdir() == []
+
+
+@pytest.fixture(scope="module", params=[("float32", 2), ("bfloat16", 1)], ids=str)
+def two_processes(request, tmp_path_factory):
+    """A training under torchrun: its folder, its standard error, and what each process did."""
+    precision, accumulate = request.param
+    loopback = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    torchrun = ["-m", "torch.distributed.run", *loopback, "--local-addr", "127.0.0.1"]
+    # From this batch size on, any CPU convolves with the kernels that one with bfloat16 uses.
+    flags = [*TINY, "--gan-batch-size", 16, "--accumulate", accumulate]
+    with chdir(tmp_path_factory.mktemp("two")):
+        shutil.copy(ROOT / "tests" / "spy_on_rank.py", ".")
+        result = python(*torchrun, "--nproc-per-node", 2, "spy_on_rank.py", ROOT, precision, *flags)
+        assert result.returncode == 0, result.stderr
+        ranks = [torch.load(f"rank{rank}.pt") for rank in range(2)]
+        assert len(ranks[0]["photos"]) == 6 * accumulate  # batches, in TINY's six steps
+        return Path.cwd(), result.stderr, ranks
+
+
+def test_two_processes_see_different_photos_end_with_equal_weights_and_one_writes(two_processes):
+    folder, stderr, (first, second) = two_processes
+    assert "strides" not in stderr
     assert sorted(first["photos"][0] + second["photos"][0]) == list(range(8))
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
     assert first["writes"] and not second["writes"]
-    assert os.listdir("runs") == ["scenes"]
+    assert os.listdir(folder / "runs") == ["scenes"]
+
+
+def test_two_processes_exchange_gradients_once_a_step_however_many_batches_it_has(two_processes):
+    *_, ranks = two_processes
+    assert [rank["exchanges"]["UnifiedTransformer"] for rank in ranks] == [6, 6]
