@@ -191,6 +191,11 @@ def test_a_template_keeps_its_words_and_its_length(order):
         assert (text[:, -1, [0, 2, 4]] == torch.tensor([11, UNK, PAD])).all()
 
 
+def test_a_template_is_not_cut_to_a_likely_length():
+    model = Script([3] * 8, [9] * 7 + [1])  # a draft without the last blank would score best
+    assert write(model, start=[4, *[MASK] * 7]) == [[4, *[3] * 7]]
+
+
 @pytest.mark.parametrize(("diversity", "words"), [(0.0, [3, 4]), (0.6, [7, 4]), (1.1, [7, 8])])
 def test_with_diversity_a_word_gives_way_once_its_uses_cost_more_than_its_lead(diversity, words):
     """Words 3 and 4 each lead by 1. The history used 3 twice, and 4 once."""

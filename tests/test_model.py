@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from config import CELLS, MASK, PAD, PRESETS, SEP, UNK
 from console import InputError
 from model import (
+    CELL_SKEW,
     Layer,
     Standardise,
     UnifiedTransformer,
@@ -203,12 +204,35 @@ def test_a_blank_knows_how_long_its_caption_is():
     assert differs(short, long[:3]).all()
 
 
-def test_a_masked_cell_knows_its_row_and_column():
+def test_a_word_knows_its_position_its_caption_and_the_other_words_of_that_caption():
     model, *_ = make()
-    (x,), places = model.read_cells(torch.full((1, CELLS), MASK))
-    assert places[[0, 1, 8, 63]].tolist() == [[0, 0], [0, 1], [1, 0], [7, 7]]
-    torch.testing.assert_close(x[8] - x[0], model.row[1] - model.row[0])
-    torch.testing.assert_close(x[1] - x[0], model.column[1] - model.column[0])
+    (x,), _ = model.read_text(captions([5, 5], [5, 5]))
+    torch.testing.assert_close(x[1] - x[0], model.position[1] - model.position[0])
+    torch.testing.assert_close(x[3] - x[0], model.segment[1] - model.segment[2])
+    (changed,), _ = model.read_text(captions([5, 5], [5, 6]))
+    assert differs(changed, x).tolist() == [False] * 3 + [True] * 3
+
+
+def test_a_masked_cell_and_a_feature_know_their_row_and_column():
+    model, *_ = make(replace(CONFIG, seen_cells=CELLS))
+    blank = model.read_cells(torch.full((1, CELLS), MASK))
+    average_photo = model.read_photo(model.standardise.mean[None])
+    for (x,), places in (blank, average_photo):
+        assert places[[0, 1, 8, 63]].tolist() == [[0, 0], [0, 1], [1, 0], [7, 7]]
+        torch.testing.assert_close(x[8] - x[0], model.row[1] - model.row[0])
+        torch.testing.assert_close(x[1] - x[0], model.column[1] - model.column[0])
+
+
+def test_feature_dropout_hides_the_same_channels_in_every_cell_and_only_in_training():
+    model, features, _, _ = make(replace(CONFIG, seen_cells=CELLS, feature_dropout=0.25))
+    is_hidden = []
+    model.read_feature.register_forward_pre_hook(lambda _, x: is_hidden.append(x[0] == 0))
+    for training in (True, False):
+        model.train(training).read_photo(features.repeat(100, 1, 1))
+    in_training, in_use = is_hidden
+    assert in_training.any(1).equal(in_training.all(1))
+    assert in_training.float().mean() == pytest.approx(0.25, abs=0.04)
+    assert not in_use.any()
 
 
 def cells_that_are_read(config):
@@ -291,6 +315,12 @@ def test_one_caption_is_masked_and_none_to_four_others_stand_whole_before_it(con
         assert history.equal(text[:, 1 : shown.shape[1]])
         assert caption.equal(text[:, 0].masked_fill(caption == MASK, MASK))
     assert histories == {0, 1, 2, 3, 4}
+
+
+def test_a_tenth_of_a_caption_is_masked_at_least_as_the_authors_do():
+    text = torch.full((500, 1, 16), 3)
+    shown = shown_by(captioning_loss, torch.zeros(500, 1, 1), text).text
+    assert (shown == MASK).sum(2).min() == 2
 
 
 def test_the_targets_are_the_hidden_words_but_for_unknown_ones(monkeypatch):
@@ -377,6 +407,13 @@ def test_painting_predicts_just_the_cells_that_it_hides(config):
     assert loss.item() == pytest.approx(math.log(WORDS))
     loss.backward()
     assert spy.logits.grad.argmin(1).equal(cells[hidden])
+
+
+def test_painting_hides_the_share_that_its_skew_gives():
+    """The mean of U[0, 1] ** (1 / s) is s / (s + 1)."""
+    cells = torch.zeros(2000, CELLS, dtype=torch.long)
+    shown = shown_by(painting_loss, cells, captions([3]).expand(2000, -1, -1)).image
+    assert (shown == MASK).float().mean() == pytest.approx(CELL_SKEW / (CELL_SKEW + 1), abs=0.025)
 
 
 @pytest.mark.parametrize("most", [1, 5])

@@ -23,7 +23,8 @@ from older.settings import AIDS, OlderSettings
 OLDER_SETTINGS = sorted(OlderSettings.__annotations__)
 PHOTOS = [f"cache/scenes/{number}.png" for number in range(4)]
 PROMPT = "a red circle at the top left"
-LONGER = ["--steps", 0, "--transformer-steps", 20, "--gan-steps", 1]  # enough for a loss to tell
+# With less training, every caption is one word over and over, whatever is broken.
+LONGER = ["--steps", 0, "--transformer-steps", 60, "--learning-rate", 0.02, "--gan-steps", 1]
 
 
 def train(folder, *flags):
@@ -298,11 +299,14 @@ def test_no_imports_go_in_a_circle():
 
 
 def test_older_imports_neither_todays_model_nor_its_decoder_even_by_way_of_others():
-    reached = {module for module in SOURCES if module.partition(".")[0] == "older"}
-    while more := set().union(*map(imports_of, reached)) - reached:
-        reached |= more
-    assert "config" in reached
-    assert reached & {"model", "decode"} == set()
+    routes = {module: module for module in SOURCES if module.partition(".")[0] == "older"}
+    waiting = list(routes)
+    for module in waiting:
+        for imported in imports_of(module) - routes.keys():
+            routes[imported] = f"{routes[module]} -> {imported}"
+            waiting.append(imported)
+    assert "config" in routes
+    assert [routes[module] for module in ("model", "decode") if module in routes] == []
 
 
 def is_private(name):
@@ -333,4 +337,4 @@ def test_a_name_with_an_underscore_is_used_in_its_own_file_alone():
                 if is_module or node.attr not in names_defined_in(module):
                     reached.add(f"{module}: {ast.unparse(node)}")
     assert private
-    assert reached == set()
+    assert not reached, "\n".join(sorted(reached))
