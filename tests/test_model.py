@@ -447,8 +447,8 @@ def test_one_model_overfits_a_tiny_batch_in_both_directions():
     model, features, _, text = make()
     text = text[:, :1]
     cells = torch.arange(6).view(3, 2).repeat_interleave(CELLS // 2, dim=1)  # a top and a bottom
-    optimizer = torch.optim.Adam(model.train().parameters(), 5e-3)
-    for _ in range(150):
+    optimizer = torch.optim.Adam(model.train().parameters(), 3e-3)
+    for _ in range(250):
         optimizer.zero_grad()
         likelihood, unlikely = captioning_loss(model, features, text, CONFIG)
         painting = painting_loss(model, cells, text, CONFIG)
