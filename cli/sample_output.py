@@ -44,6 +44,9 @@ def print_records(records: list[dict], as_json: bool, named: bool) -> None:
             print(f"{printable(record['image'])}:", *captions, sep="\n  ", flush=True)
         else:
             print(*captions, sep="\n", flush=True)
+        repeats = len(record["captions"]) - len(set(record["captions"]))
+        if repeats:
+            note(f"{record['image']}: {repeats} captions are repeats; try --temperature 0.5")
 
 
 def save_records(out: Path, records: list[dict]) -> None:
