@@ -1,6 +1,7 @@
 """The docs cannot drift: their commands run, and what they name exists."""
 
 import functools
+import inspect
 import re
 import shlex
 import shutil
@@ -14,8 +15,11 @@ import evaluate
 import sample
 import scenes
 import train
+from cli.settings import flag_of
+from older.settings import AIDS, TODAY
 
 PAGES = [ROOT / "README.md", ROOT / "pretrained" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+METHOD = ROOT / "docs" / "method.md"
 SCRIPTS = {path.stem for path in ROOT.glob("*.py")}
 COMMANDS = ["train", "sample", "evaluate", "metrics", "features", "run_folder"]
 each_page = pytest.mark.parametrize(
@@ -82,7 +86,7 @@ def test_the_commands_run_at_a_tiny_size(page, examples, cli):
         if output:
             Path(output).write_text(printed)
         ran += 1
-    for code in blocks(page, "python"):
+    for code in blocks(page, "python") if page != METHOD else []:  # whose code is quoted
         exec(code, {})
     assert ran == len(re.findall(r"^[^#\n]*\w\.py", "".join(blocks(page, "bash")), re.MULTILINE))
 
@@ -125,15 +129,60 @@ def test_a_flag_belongs_to_a_command_of_its_own_line_or_else_of_its_section(page
         return flags_in((ROOT / f"{command.replace('.', '/')}.py").read_text(encoding="utf-8"))
 
     text = page.read_text(encoding="utf-8")
+    hidden = {flag_of(name) for name in (*TODAY, *AIDS)} if page.name == "older-runs.md" else set()
     for section in re.split(r"^## ", text, flags=re.MULTILINE):
         command_lines = re.findall(r"(?:\w+\.py|-m benchmarks\.\w+) --[^`\n]*", section)
         for part in [section, *command_lines]:
-            commands = commands_in(part) or {"train"}
-            assert not flags_in(part).difference(*map(known, commands)), commands
+            commands = commands_in(part) or ({"train", "sample"} if hidden else {"train"})
+            assert not flags_in(part).difference(hidden, *map(known, commands)), commands
 
 
 def test_the_readme_lists_every_script():
-    assert (
-        set(re.findall(r"^\| `(\w+)\.py`", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE))
-        == SCRIPTS
-    )
+    rows = re.findall(r"^\| (`.*?) \|", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE)
+    assert set(re.findall(r"`(\w+)\.py`", " ".join(rows))) == SCRIPTS
+
+
+def quotations(language):
+    """Each block of the walk, with the source lines of the last function that is named before it."""
+    text = METHOD.read_text(encoding="utf-8")
+    for block in re.finditer(rf"```{language}\n(.*?)```", text, re.DOTALL):
+        names = re.findall(r"`((?:model|decode)\.[\w.]+)`", text[: block.start()])
+        module, *attributes = names[-1].split(".")
+        function = functools.reduce(getattr, attributes, import_module(module))
+        yield block[1], function, inspect.getsource(function)
+
+
+def stripped(code):
+    return "".join(f"\n{line.strip()}" for line in code.strip().splitlines()) + "\n"
+
+
+def test_the_walk_quotes_the_real_functions():
+    quoted = list(quotations("python"))
+    assert len(quoted) >= 6
+    for block, function, source in quoted:
+        for passage in block.split("\n...\n"):
+            assert stripped(passage) in stripped(source), function.__name__
+
+
+def test_each_exercise_changes_one_real_line_and_the_commands_notice(cli, tiny_run, photo):
+    def results(run):
+        words = cli("sample", "--run", run, "--image", photo, "--trace", "--temperature", 1).err
+        cli("sample", "--run", run, "--text", "a red circle", "--out", "x.png")
+        return words, Path("x.png").read_bytes(), (run / "transformer.log.jsonl").read_text()
+
+    exercises = list(quotations("diff"))
+    assert len(exercises) >= 4
+    before = results(tiny_run)
+    for block, function, source in exercises:
+        old, new = (line[1:] for line in block.splitlines())
+        assert source.count(old) == 1, old
+        edited = {}
+        exec(source.replace(old, new), dict(inspect.unwrap(function).__globals__), edited)
+        code = inspect.unwrap(edited[function.__name__]).__code__
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(inspect.unwrap(function), "__code__", code)
+            patch.setattr(train, "report", lambda *_: None)
+            run = Path(function.__name__) if function.__module__ == "model" else tiny_run
+            if run != tiny_run:
+                cli("train", *TINY, "--out", run)
+            assert results(run) != before, old

@@ -10,12 +10,14 @@ from huggingface_hub import try_to_load_from_cache
 
 from config import PLAIN
 from decode import write_captions
+from files.downloads import COMMITS
 from run_folder import SHIPPED
-from sample import _describe, load_run, paint, paint_steps
+from sample import caption_features, load_run, paint, paint_steps
 from text import MASK
 
 LAKE = "flickr8k/Flicker8k_Dataset/1022454332_6af2c1449a.jpg"
-HAS_SIGLIP = try_to_load_from_cache("google/siglip-base-patch16-224", "model.safetensors")
+SIGLIP = "google/siglip-base-patch16-224"
+HAS_SIGLIP = try_to_load_from_cache(SIGLIP, "model.safetensors", revision=COMMITS[SIGLIP])
 
 
 @pytest.fixture(scope="module", params=["pretrained", "pretrained/resnet"])
@@ -68,12 +70,14 @@ def test_the_light_one_captions_the_features_of_its_own_tokens():
 def test_the_main_one_finishes_a_phrase_with_no_aid():
     run = tuned(load_run(device="cpu"), **PLAIN)
     average_photo = run.transformer.standardise.mean[None]
-    (filled,) = _describe(run, average_photo, 1, ["a man stands in front [MASK] a building"], 0)
+    (filled,) = caption_features(
+        run, average_photo, 1, ["a man stands in front [MASK] a building"], 0
+    )
     assert filled == ["a man stands in front of a building"]
 
 
 def test_without_siglip_the_error_names_the_light_one(cli, photo, monkeypatch):
-    def offline(*_):
+    def offline(*_, **__):
         raise OSError("no network")
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
