@@ -61,6 +61,13 @@ class Examples:
     captions: list[list[list[int]]]  # each photo's captions, as token ids
     cells: Tensor  # (photos, 64) visual tokens
 
+    def count(self, task: str) -> int:
+        """How many there are to learn `task` from. A recipe may have more for one direction."""
+        return len(self.files)
+
+    def features(self, indices: list[int]) -> Tensor:
+        return cached([self.files[i] for i in indices], "features")
+
 
 # 1 and 2. Photos -> grid features, and features and captions -> tokens
 
@@ -127,7 +134,7 @@ def task_losses(
         if task == "t2i":
             cells = examples.cells[indices].to(run.device)
             return {"paint": painting_loss(model, cells, text, config)}
-        features = cached([examples.files[i] for i in indices], "features").to(run.device)
+        features = examples.features(indices).to(run.device)
         likelihood, unlikelihood = captioning_loss(model, features, text, config)
         return {"caption": likelihood, "unlikelihood": config.unlikelihood * unlikelihood}
 
@@ -149,7 +156,7 @@ def train_transformer(run: Run, train: Examples, val: Examples, compile: bool = 
         task = tasks[step % len(tasks)]
         batches = range(step * config.accumulate, (step + 1) * config.accumulate)
         for batch in batches:
-            indices = batch_indices(len(train.files), config.batch_size, batch, config.seed)
+            indices = batch_indices(train.count(task), config.batch_size, batch, config.seed)
             with exchanging(network, now=batch == batches[-1]):
                 losses = task_losses(network, run, train, indices, task)
                 checkpoint.record(losses)

@@ -2,93 +2,109 @@
 
 python -m benchmarks.departures                  every row
 python -m benchmarks.departures rotary Muon      the rows whose names have these words
+python -m benchmarks.departures --data flickr8k  those that only photos can show
 
 Each row patches the course for as long as it trains and scores, as a student would edit it.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 from unittest.mock import patch
 
+import torch
+from torch import Tensor
+
 import evaluate
 import train
-from benchmarks.common import header, row, trained, tuned
-from config import CAPTIONS, PAD, PRESETS
-from console import Parser, command
-from data import Dataset, load_dataset
+from benchmarks.common import header, row, trained
+from config import CAPTIONS, PAD, PRESETS, SPECIAL, Config
+from console import Parser, choose_device, command
+from data import load_dataset
 from decode import DRAFTS
 from features import extract
+from older import training as older
 from run_folder import Run
 from scenes import make_scene
 from text import Vocabulary
 
-Change = Callable[[], AbstractContextManager]
+Row = tuple[dict[str, Any], dict[str, Any]]  # what is patched, and which settings change
 _FILLER = "end"  # a word of no scene
+_SHORT_RUN = replace(
+    PRESETS["laptop"], task="i2t", backbone="siglip", limit=2000, transformer_steps=800
+)
+_SCORED = 400  # validation photos
 
 
-def _padding_predicted() -> AbstractContextManager:
+def _padding_predicted() -> dict[str, Any]:
     """The authors' way to a length: fill each caption up with a word that the model must write."""
     encode = Vocabulary.encode
     extended = Vocabulary.extended
     decode = Vocabulary.decode
     length = PRESETS["scenes"].length
-    changes = {
+    return {
         "text.Vocabulary.extended": lambda v, texts, n: extended(v, [*texts, _FILLER], n),
         "text.Vocabulary.encode": lambda v, text: encode(v, text + f" {_FILLER}" * length)[:length],
         "text.Vocabulary.decode": lambda v, ids: decode(v, ids).partition(f" {_FILLER}")[0],
         "decode.at_likely_lengths": lambda start, *_: start[:, None].repeat(1, DRAFTS, 1),
     }
-    stack = ExitStack()
-    for name, change in changes.items():
-        stack.enter_context(patch(name, change))
-    return stack
 
 
-def _one_length() -> AbstractContextManager:
-    def at_the_likeliest(start: Any, lengths: Any, _: Any) -> Any:
-        drafts = start[:, None].repeat(1, DRAFTS, 1)
-        drafts[:, :, lengths[0] :] = PAD
-        return drafts
-
-    return patch("decode.at_likely_lengths", at_the_likeliest)
+def _at_one_length(start: Tensor, lengths: Tensor, _: Tensor) -> Tensor:
+    drafts = start[:, None].repeat(1, DRAFTS, 1)
+    drafts[:, :, lengths[0] :] = PAD
+    return drafts
 
 
-# What each row changes: code, and settings. These need a training of their own ...
-_IN_TRAINING: dict[str, tuple[Change, dict]] = {
-    "the length first": (_padding_predicted, {}),
-    "rotary positions": (lambda: patch("model.rotate", lambda x, _: x), {}),
-    "a caption's sum": (lambda: patch("model.caption_sums", lambda *_: 0), {}),
-    "standardised features": (lambda: patch("model.Standardise.forward", lambda _, x: x), {}),
-    "a coarser grid": (nullcontext, {"seen_cells": 64}),
-    "half of the steps with no history": (lambda: patch("model.NO_HISTORY", 1 / CAPTIONS), {}),
-    "mostly hidden pictures": (lambda: patch("model.CELL_SKEW", 1.0), {}),
-    "Muon": (nullcontext, {"optimizer": "adamw"}),
+def _is_word_or_piece(vocabulary: Vocabulary) -> Tensor:
+    return torch.arange(len(vocabulary.tokens)) >= len(SPECIAL)
+
+
+_ON_SCENES: dict[str, Row] = {
+    "the length first": (_padding_predicted(), {}),
+    "rotary positions": ({"model.rotate": lambda x, _: x}, {}),
+    "a caption's sum": ({"model.caption_sums": lambda *_: 0}, {}),
+    "standardised features": ({"model.Standardise.forward": lambda _, x: x}, {}),
+    "a coarser grid": ({}, {"seen_cells": 64}),
+    "half of the steps with no history": ({"model.NO_HISTORY": 1 / CAPTIONS}, {}),
+    "mostly hidden pictures": ({"model.CELL_SKEW": 1.0}, {}),
+    "Muon": ({}, {"optimizer": "adamw"}),
 }
-# ... and these do not.
-_IN_DECODING: dict[str, tuple[Change, dict]] = {
-    "nothing": (nullcontext, {}),
-    "three lengths": (_one_length, {}),
-    "no two neighbours": (lambda: patch("decode.has_surer_neighbour", lambda _, m: m & ~m), {}),
-    "guidance": (nullcontext, {"guidance": 0.0}),
+_PIECES = {"train.learn_words": older.learn_words, "text.Vocabulary.is_word": _is_word_or_piece}
+_ON_PHOTOS: dict[str, Row] = {
+    "rotary positions": _ON_SCENES["rotary positions"],
+    "feature dropout": ({}, {"feature_dropout": 0.0}),
+    "whole words": (_PIECES, {}),
+}
+_IN_DECODING: dict[str, dict[str, Any]] = {
+    "nothing": {},
+    "three lengths": {"decode.at_likely_lengths": _at_one_length},
+    "no two neighbours": {"decode.has_surer_neighbour": lambda _, masked: masked & ~masked},
 }
 
 
-def _retrained(run: Run, folder: Path, dataset: Dataset, settings: dict) -> Run:
-    """The same visual tokens and generator, under a new Transformer. It resumes."""
-    with patch("features.Codebook.fit", lambda *_: run.codebook):
-        other, examples, val = train.prepare(
-            folder, replace(run.config, **settings), dataset, run.device
-        )
-    train.train_transformer(other, examples, val)
-    return replace(other, generator=run.generator)
+@contextmanager
+def _patched(changes: dict[str, Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, change in changes.items():
+            stack.enter_context(patch(name, change))
+        yield
 
 
-def _score(name: str, run: Run, dataset: Dataset) -> None:
-    photos, files = extract(dataset["test"], run.config, run.device)
+def _train(out: Path, name: str, config: Config, device: torch.device) -> Run:
+    """The Transformer alone. A second call goes on where the first stopped."""
+    folder = out / name.replace(" ", "-").replace("'", "")
+    run, examples, val = train.prepare(folder, config, load_dataset(config), device)
+    train.train_transformer(run, examples, val)
+    return run
+
+
+def _score_scenes(name: str, run: Run) -> None:
+    photos, files = extract(load_dataset(run.config)["test"], run.config, run.device)
     scenes = [make_scene(int(photo.name)) for photo in photos]
     written = list(zip(scenes, evaluate.caption_all(run, files), strict=True))
     painted = zip(scenes, evaluate.paint_all(run, photos, CAPTIONS) / 255, strict=True)
@@ -98,25 +114,50 @@ def _score(name: str, run: Run, dataset: Dataset) -> None:
     row(name, 100 * true, f"{named:.2f}", 100 * shown)
 
 
+def _on_scenes(out: Path, words: list[str]) -> None:
+    run = trained(out / "scenes", "--task", "both")
+    header("without", "true captions", "objects named", "objects painted")
+    _score_scenes("nothing", run)
+    same_tokens = {"features.Codebook.fit": lambda *_: run.codebook}  # and so the same generator
+    for name, (changes, settings) in _ON_SCENES.items():
+        if not words or any(word in name for word in words):
+            with _patched(changes | same_tokens):
+                other = _train(out / "without", name, replace(run.config, **settings), run.device)
+                _score_scenes(name, replace(other, generator=run.generator))
+    if not words or "pixels" in words:
+        other = trained(out / "without" / "pixels", "--task", "both", "--pixel-weight", 0)
+        _score_scenes("pixels in the visual tokens", other)
+
+
+def _score_photos(name: str, run: Run) -> None:
+    result = evaluate.measure(run, load_dataset(run.config)["val"][:_SCORED])
+    twice = fmean(len(set(five)) < len(five) for five in result.captions)
+    row(name, *(result.scores[key] for key in ("div2", "cider_avg", "flawed")), 100 * twice)
+
+
+def _on_photos(out: Path, data: str, device: torch.device) -> None:
+    config = replace(_SHORT_RUN, data=os.path.abspath(data))
+    run = _train(out / "photos", "nothing", config, device)
+    header("without", "Div-2", "average CIDEr-D", "flawed", "photos with a caption twice")
+    for name, changes in _IN_DECODING.items():
+        with _patched(changes):
+            _score_photos(name, run)
+    for name, (changes, settings) in _ON_PHOTOS.items():
+        with _patched(changes):
+            _score_photos(name, _train(out / "photos", name, replace(config, **settings), device))
+
+
 @command()
 def main() -> None:
     parser = Parser(__doc__)
-    parser.add_argument("words", nargs="*", help="(default: every row)")
+    parser.add_argument("words", nargs="*", help="of the scenes' rows (default: every row)")
+    parser.add_argument("--data", help="a dataset of photos (default: the scenes)")
     parser.add_argument("--out", type=Path, default=Path("runs"), help="(default: runs)")
     args = parser.parse_args()
-    run = trained(args.out / "scenes", "--task", "both")
-    dataset = load_dataset(run.config)
-
-    header("without", "true captions", "objects named", "objects painted")
-    for name, (change, settings) in (_IN_DECODING | _IN_TRAINING).items():
-        if args.words and not any(word in name for word in args.words):
-            continue
-        with change():
-            other = tuned(run, **settings)
-            if name in _IN_TRAINING:
-                folder = args.out / "without" / name.replace(" ", "-").replace("'", "")
-                other = _retrained(run, folder, dataset, settings)
-            _score(name, other, dataset)
+    if args.data:
+        _on_photos(args.out, args.data, choose_device(args.device))
+    else:
+        _on_scenes(args.out, args.words)
 
 
 if __name__ == "__main__":

@@ -143,7 +143,7 @@ def test_the_readme_lists_every_script():
 
 
 def quotations(language):
-    """Each block of the walk, with the source lines of the last function that is named before it."""
+    """Each block of the walk, with the function last named before it, and its source."""
     text = METHOD.read_text(encoding="utf-8")
     for block in re.finditer(rf"```{language}\n(.*?)```", text, re.DOTALL):
         names = re.findall(r"`((?:model|decode)\.[\w.]+)`", text[: block.start()])

@@ -77,7 +77,9 @@ def test_two_runs_are_scored_on_the_same_photos_and_saved_for_metrics_py(cli, ti
     assert Image.open("shown/sheet.png").height > 8 * 160
 
     assert red["div1"] == pytest.approx(100 / (5 * red["words"]))  # one word in five captions
-    assert red["div1"] < first["div1"] and red["fid_5"] != first["fid_5"]
+    said = [Path(f"shown/captions-{number}.jsonl").read_text() for number in (1, 2)]
+    assert ["red red" in captions for captions in said] == [False, True]
+    assert red["fid_5"] != first["fid_5"]
     for key, difference in red["differences"].items():
         assert difference == {"value": pytest.approx(red[key] - first[key]), "interval": None}
     alone = json.loads(cli("evaluate", "--run", "red", "--json").out)

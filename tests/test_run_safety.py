@@ -152,3 +152,18 @@ def test_processes_do_not_share_one_named_gpu_or_ask_for_a_missing_nccl(monkeypa
         monkeypatch.setattr("torch.distributed.is_nccl_available", lambda has=has_nccl: has)
         assert processes._backend(torch.device("cuda")) == backend
         assert processes._backend(torch.device("cpu")) == "gloo"
+
+
+def test_an_older_run_resumes_on_the_splits_that_it_recorded(cli, monkeypatch):
+    """Release 0.2 hashed whole names as soon as two photos shared a file name."""
+    names = [f"a/{number}.png" for number in range(30)] + ["b/0.png"]
+    for number, name in enumerate(names):
+        Path("mine", name).parent.mkdir(parents=True, exist_ok=True)
+        scenes.draw(number).save(Path("mine", name))
+    Path("mine/captions.csv").write_text("image,caption\n" + ",a shape\n".join([*names, ""]))
+    with monkeypatch.context() as patch:
+        patch.setattr("data._file_names_tell_apart", lambda _: False)
+        for out, flags in {"old": ["--attention", "causal"], "new": []}.items():
+            cli("train", *QUICK, "--data", "mine", "--limit", 0, "--out", out, *flags)
+    assert "1 of 2 steps" in cli("train", "--resume", "--out", "old", "--steps", 2).err
+    cli("train", "--resume", "--out", "new", "--steps", 2, fails="split changed")
