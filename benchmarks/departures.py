@@ -35,7 +35,12 @@ from text import Vocabulary
 Row = tuple[dict[str, Any], dict[str, Any]]  # what is patched, and which settings change
 _FILLER = "end"  # a word of no scene
 _SHORT_RUN = replace(
-    PRESETS["laptop"], task="i2t", backbone="siglip", limit=2000, transformer_steps=800
+    PRESETS["laptop"],
+    task="i2t",
+    backbone="siglip",
+    limit=2000,
+    transformer_steps=800,
+    clusters=16,  # captioning does not use them
 )
 _SCORED = 400  # validation photos
 
