@@ -51,7 +51,7 @@ class Config(older.OlderSettings):
     length: int = setting(16, "tokens in a caption", low=4, high=64)
 
     # The Transformer
-    layers: int = setting(3, "Transformer layers", low=1)
+    layers: int = setting(3, "Transformer layers", low=1, high=1000)
     width: int = setting(256, "size of a token's vector", low=8, high=_WIDEST)
     heads: int = setting(4, "attention heads", low=1)
     seen_cells: int = setting(
@@ -66,7 +66,7 @@ class Config(older.OlderSettings):
         3, "with --task both, one step in this many paints", low=2, high=1000
     )
     prompt_captions: int = setting(CAPTIONS, "most captions in a prompt", low=1, high=CAPTIONS)
-    batch_size: int = setting(24, "photos in a batch, in each process", low=1)
+    batch_size: int = setting(24, "photos in a batch, in each process", low=1, high=2**20)
     accumulate: int = setting(1, "batches whose gradients add up to one step", low=1)
     optimizer: str = setting("adamw", "for the layers' matrices", choices=("adamw", "muon"))
     learning_rate: float = setting(1.5e-3, "peak learning rate of the Transformer")
@@ -77,7 +77,7 @@ class Config(older.OlderSettings):
     gan_width: int = setting(16, "channels at full size; they double at each halving", low=4)
     gan_steps: int = setting(18_000, "training steps of the GAN; with --init, none unless given")
     gan_warmup: float = setting(0.025, "share of them with no discriminator", high=1)
-    gan_batch_size: int = setting(8, "pictures in a batch, in each process", low=1)
+    gan_batch_size: int = setting(8, "pictures in a process's batch", low=1, high=2**20)
     generator_rate: float = setting(1e-3, "learning rate of the generator")
     discriminator_rate: float = setting(1e-3, "learning rate of the discriminator")
 

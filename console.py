@@ -14,7 +14,7 @@ import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch.torch_version import TorchVersion
@@ -116,10 +116,22 @@ class Parser(argparse.ArgumentParser):
         super().__init__(
             description=description, formatter_class=argparse.RawDescriptionHelpFormatter
         )
+        self.set_defaults(given=frozenset())
+        self.register("action", None, _Store)
         self.add_argument("--device", help="cpu, cuda or mps (default: the best one here)")
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see --help)")
+
+
+class _Store(argparse.Action):
+    """Lists in `given` the flags that got a value, and notes one that a later one overrules."""
+
+    def __call__(self, parser: Any, args: Any, value: Any, flag: Any = None) -> None:
+        if self.dest in args.given and getattr(args, self.dest) != value:
+            note(f"the earlier {flag} has no effect: of several, the last one counts")
+        setattr(args, self.dest, value)
+        args.given |= {self.dest}
 
 
 def number(kind: type, low: float = 0, high: float = math.inf) -> Callable[[str], float]:

@@ -154,7 +154,7 @@ def write_in_turn(
 def at_likely_lengths(start: Tensor, lengths: Tensor, written: Tensor) -> Tensor:
     """The length comes first: cut a blank caption (B, L) to likely ones, (B, DRAFTS, L).
 
-    The last is one that no caption of the photo has had yet, so one draft is sure to be new.
+    The last is one that the photo has not had yet, so one draft is new until they run out.
     """
     likeliest, others = lengths.tensor_split([DRAFTS - 1])
     was_had = ((written != PAD).sum(2, keepdim=True) == others).any(1)  # (B, others)

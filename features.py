@@ -18,6 +18,7 @@ from torchvision.transforms.functional import normalize
 from tqdm import tqdm
 
 from borrowed.siglip import SigLIP
+from cli.ignored import note_ignored_settings
 from config import CELLS, GRID, PATCH, Config, add_settings, chosen_settings
 from console import RANK, WORLD_SIZE, InputError, Parser, choose_device, command, note
 from data import Photo, load_dataset
@@ -254,6 +255,7 @@ def main() -> None:
     args = parser.parse_args()
     preset, given = chosen_settings(args)
     config = replace(preset, **given)
+    note_ignored_settings(config, given)
     device = choose_device(args.device)
     for split, photos in load_dataset(config).items():
         readable, _ = extract(photos, config, device)

@@ -420,6 +420,9 @@ def main() -> None:
         "--json", action="store_true", help="print one JSON object (default: a table)"
     )
     args = parser.parse_args()
+    unused = {"network", "device"} if args.captions else {"references"}
+    for name in sorted(unused & args.given):
+        note(f"--{name} has no effect with {'--captions' if args.captions else '--fid'}")
     scores = score_files(args.captions, args.references) if args.captions else score_folders(args)
     print_scores(scores, args.json)
 

@@ -22,7 +22,7 @@ _MLP_RATIO = 4  # a layer's hidden size is this many times the width, as in BERT
 _PLACE_NORM = 0.7  # where a token is starts a little quieter than what it is, whose norm is 1
 _SLOWEST_TURN = 1e-3  # radians a place. Such channels hardly turn, and match tokens anywhere
 _LEAST_SPREAD = 0.1  # of the channels' mean spread, so that a near-dead one is not blown up
-_LEAST_WORDS = 0.1  # the authors mask at least this share of a caption
+LEAST_WORDS = 0.1  # the authors mask at least this share of a caption
 CELL_SKEW = 3.0  # a cell whose neighbours show is guessed without the text, and teaches little
 NO_HISTORY = 0.5  # share of steps that train a first caption: they cost least and matter most
 _UNPROMPTED = 0.1  # share of paintings trained with no caption, which guidance needs
@@ -171,7 +171,7 @@ def join(text: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     segment = has_words.flip(1).cumsum(1).flip(1).expand_as(tokens)
 
     longest = int(is_token.sum((1, 2)).max())
-    order = is_token.flatten(1).argsort(dim=1, descending=True, stable=True)[:, :longest]
+    order = is_token.flatten(1).int().argsort(dim=1, descending=True, stable=True)[:, :longest]
     tokens, position, segment = (x.flatten(1).gather(1, order) for x in (tokens, position, segment))
     return tokens, position, segment
 
@@ -213,7 +213,7 @@ def captioning_loss(
     caption = text[:, 0]  # (B, L)
     earlier = 0 if torch.rand(()) < NO_HISTORY else int(torch.randint(1, CAPTIONS, ()))
     history = text[:, 1 : 1 + earlier]
-    hidden = random_mask(caption, _LEAST_WORDS, among=caption != PAD)  # the length is given
+    hidden = random_mask(caption, LEAST_WORDS, among=caption != PAD)  # the length is given
     shown = torch.cat([history, caption.masked_fill(hidden, MASK)[:, None]], dim=1)
     logits = model(features, shown).float()  # (M, V)
     targets = caption[hidden]  # (M,)

@@ -1,7 +1,7 @@
 """The user's own words: captions as typed -> token ids, and notes on what is lost on the way."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
@@ -16,7 +16,10 @@ _MOST_NAMED = 30  # unknown words in a note, which should stay a few lines long
 
 
 def listed(captions: str | Sequence[str]) -> Sequence[str]:
-    return [captions] if isinstance(captions, str) else captions
+    texts = list(captions) if isinstance(captions, Iterable) else [captions]
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(f"a caption is a string, and {captions!r} holds something else")
+    return [captions] if isinstance(captions, str) else texts
 
 
 def encode(run: Run, captions: Sequence[str], blanks: bool = False) -> Tensor:
@@ -36,6 +39,8 @@ def encode(run: Run, captions: Sequence[str], blanks: bool = False) -> Tensor:
 def encode_templates(run: Run, templates: list[str]) -> Tensor:
     """Captions with blanks, (N, L). Cutting them to L may lose words, but never a blank."""
     ids = encode(run, templates, blanks=True)
+    if (ids == MASK).all(1).any() and not run.config.is_older:  # it would be cut, as a free one is
+        raise InputError(f"{run.config.length} times {BLANK} is a new caption: leave out --text")
     if (ids == MASK).sum() < " ".join(templates).count(BLANK):
         raise InputError(f"a {BLANK} lies beyond a caption's {run.config.length} tokens")
     return ids

@@ -24,7 +24,17 @@ from tqdm import tqdm
 
 from borrowed.siglip import SigLIP
 from config import CELLS, NAMED_WEIGHTS, Config, by_format
-from console import RANK, WORLD_SIZE, InputError, Parser, choose_device, command, failing_as, note
+from console import (
+    RANK,
+    WORLD_SIZE,
+    InputError,
+    Parser,
+    choose_device,
+    command,
+    failing_as,
+    note,
+    printable,
+)
 from features import Backbone, Codebook, grid_backbone
 from files import write, write_tensors
 from gan import Generator
@@ -62,6 +72,10 @@ class Run:
     transformer: UnifiedTransformer
     generator: Generator | None  # None until the GAN has been trained
     untrained: bool = False  # the Transformer has not taken a step in this run
+
+    def __post_init__(self) -> None:
+        if isinstance(self.transformer, older.Transformer):  # a program may build one from a preset
+            self.config = replace(self.config, unified=False)
 
     @cached_property
     def backbone(self) -> Backbone | SigLIP:
@@ -221,17 +235,12 @@ def load_run(folder: str | Path = SHIPPED, device: str | None = None) -> Run:
 
 def newest_run(data: str | None = None) -> Path | None:
     """The run in runs/ that was last written to; with `data`, the last one of that dataset."""
-    folders = [path.parent for path in Path("runs").glob("*/config.json")]
-    if data:
-        folders = [folder for folder in folders if _dataset_of(folder) == data]
+    datasets = {}
+    for path in Path("runs").glob("*/config.json"):
+        with suppress(InputError):  # a damaged run does not stand in the way of the others
+            datasets[path.parent] = read_config(path.parent).data
+    folders = [folder for folder in datasets if not data or datasets[folder] == data]
     return max(folders, key=lambda folder: folder.stat().st_mtime, default=None)
-
-
-def _dataset_of(folder: Path) -> str | None:
-    """A damaged run is of no dataset, and so does not stand in the way of the others."""
-    with suppress(InputError):
-        return read_config(folder).data
-    return None
 
 
 def has_begun(folder: Path) -> bool:
@@ -382,7 +391,7 @@ def main() -> None:
     require_empty(args.destination, "name another folder")
     _export(load_run(args.run, args.device), args.destination)
     size = sum(file.stat().st_size for file in args.destination.iterdir())
-    print(f"{args.destination}: {size / 1e6:.1f} MB")
+    print(printable(f"{args.destination}: {size / 1e6:.1f} MB"))
 
 
 # ---- Runs of formats 1 and 2, and a class that release 0.1 offered here. ----

@@ -47,7 +47,10 @@ def caption(
     given: Sequence[str] = (),
     seed: int = 0,
 ) -> list[str]:
-    """`n` captions that differ from each other and from `given`, or `given`'s [MASK]s filled in."""
+    """`n` captions that differ from each other and from `given`, or `given`'s [MASK]s filled in.
+
+    Past as many captions as a caption has tokens, some may repeat.
+    """
     if isinstance(image, str | os.PathLike):
         image = open_photo(Path(image))
     if not isinstance(image, Image.Image):

@@ -7,16 +7,18 @@ from pathlib import Path
 import metrics
 from cli.decoding import add_decoding_flags, with_decoding_flags
 from cli.evaluate_output import files_to_replace
-from cli.ignored import Work, captioning_work, note_ignored, painting_work, watchful_parser
+from cli.ignored import Work, captioning_work, note_ignored, painting_work
+from cli.records import as_recorded
 from config import CAPTIONS, Config
-from console import InputError, number
+from console import InputError, Parser, number
 from data import SPLITS, Dataset, Photo, caption_files, load_dataset
 from files.outputs import require_safe
+from files.runs import read_record
 from run_folder import Run
 
 
 def parse_arguments(description: str | None) -> Namespace:
-    parser = watchful_parser(description)
+    parser = Parser(description)
     add = parser.add_argument
     many: dict = {"nargs": "+", "action": "extend"}
     add("--run", type=Path, help="runs to compare (default: the shipped model)", **many)
@@ -48,6 +50,10 @@ def plan(runs: list[Run], args: Namespace) -> list[Photo]:
     note_ignored(args, uses)
 
     dataset = load_dataset(data)
+    for run in runs:
+        read_record(run.folder)  # if it is damaged, that shows before the work
+    if not args.data:
+        dataset = as_recorded(runs[0].folder, dataset)
     if args.out:
         require_safe(_inputs(data, dataset), None, files_to_replace(args.out, runs))
     return dataset[args.split]

@@ -8,11 +8,11 @@ from PIL import Image
 
 import figures
 import metrics
+from cli.records import trained_on
 from comparison import Result
 from console import note, printable
 from files import open_photo, to_image, write_image
 from files.outputs import mark, write_records
-from files.runs import trained_on
 from run_folder import Run
 
 _ON_SHEET = 12  # the first photos of the split, unpicked

@@ -1,12 +1,11 @@
 """Flags that have no effect in the command as given. Each gets a note, and the command runs."""
 
-from argparse import Action, Namespace
+from argparse import Namespace
 from enum import Enum
-from typing import Any
 
 from cli.settings import flag_of
 from config import PLAIN, Config
-from console import Parser, note
+from console import note
 
 
 class Work(Enum):
@@ -48,6 +47,11 @@ ACTS_ON = {
 }
 # The same for each setting that --plain turns off.
 _AID_ACTS_ON = ACTS_ON | {"paint_temperature": (Work.PAINTINGS,)}
+_CAPTIONING_SETTINGS = """unlikelihood seen_cells feature_dropout caption_steps order diversity
+    caption_temperature"""
+_PAINTING_SETTINGS = (
+    """prompt_captions paint_steps paint_temperature guidance gan_steps gan_width"""
+)
 
 
 def captioning_work(config: Config, captions: int) -> set[Work]:
@@ -85,17 +89,22 @@ def _loses_an_aid(saved: Config, config: Config, work: set[Work]) -> bool:
     return any(work.intersection(_AID_ACTS_ON[name]) for name in turned_off)
 
 
-def watchful_parser(description: str | None) -> Parser:
-    """A parser that lists in `given` the flags that got a value, and notes an overruled one."""
-    parser = Parser(description)
-    parser.set_defaults(given=frozenset())
-    parser.register("action", None, _Store)
-    return parser
-
-
-class _Store(Action):
-    def __call__(self, parser: Any, args: Any, value: Any, flag: Any = None) -> None:
-        if self.dest in args.given and getattr(args, self.dest) != value:
-            note(f"the earlier {flag} has no effect: of several, the last one counts")
-        setattr(args, self.dest, value)
-        args.given |= {self.dest}
+def note_ignored_settings(config: Config, given: dict) -> None:
+    """The same for the settings that train.py and features.py were given."""
+    captions = config.task != "t2i"
+    paints = config.task != "i2t"
+    gan = "gan_warmup gan_batch_size generator_rate discriminator_rate"
+    needs = {
+        "a dataset of your own": (config.data, "images"),
+        "a ResNet": (config.backbone != "siglip", "photo_size"),
+        "a run that captions": (captions, _CAPTIONING_SETTINGS),
+        "a run that paints": (paints, f"{_PAINTING_SETTINGS} {gan}"),
+        "--task both": (captions and paints, "paint_every"),
+        "a GAN that is trained, by --gan-steps": (config.gan_steps or not paints, gan),
+    }
+    for need, (is_met, names) in needs.items():
+        for name in names.split():
+            if name in given and not is_met:
+                note(f"{flag_of(name)} has no effect here: it is for {need}")
+    if config.backbone == "siglip" and given.get("weights") in ("imagenet", "coco"):
+        note(f"--weights {config.weights} has no effect here: it is for a ResNet")

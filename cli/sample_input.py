@@ -11,9 +11,9 @@ from PIL import Image
 
 import figures
 from cli.decoding import add_decoding_flags, with_decoding_flags
-from cli.ignored import Work, captioning_work, note_ignored, painting_work, watchful_parser
+from cli.ignored import Work, captioning_work, note_ignored, painting_work
 from config import CAPTIONS, GRID
-from console import InputError, note, number
+from console import InputError, Parser, note, number
 from data import Photo, read_captions
 from files import MAX_PIXELS, find_photos, open_photo
 from files.datasets import dataset_folder
@@ -29,7 +29,7 @@ _LARGEST = 4096  # side of an enlarged painting, which is then 50 MB in memory
 
 
 def parse_arguments(description: str | None) -> Namespace:
-    parser = watchful_parser(description)
+    parser = Parser(description)
     add = parser.add_argument
     many: dict = {"nargs": "+", "action": "extend", "default": []}
     add("--image", type=Path, metavar="PHOTO_OR_FOLDER", help="photos to caption", **many)
@@ -178,6 +178,8 @@ def lines_to_paint(run: Run, args: Namespace) -> dict[Path, Photo]:
     lines: dict[Path, Photo] = {}
     for photo in photos:
         path = args.out / (Path(photo.name).stem + ".png")
+        if not Path(photo.name).stem:
+            raise InputError(f"{args.text_file}: {photo.name!r} is no name for a painting")
         if path in lines:
             raise InputError(
                 f"{args.text_file}: the painting of {photo.name} would overwrite {path}"

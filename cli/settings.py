@@ -6,7 +6,7 @@ import os
 from dataclasses import Field, field, fields
 from typing import Any
 
-from console import number
+from console import note, number
 
 _LARGEST = 2**31  # of any setting. Past it, PyTorch overflows in ways of its own
 
@@ -99,5 +99,8 @@ def given_settings(args: argparse.Namespace, names: list[str], named_weights: tu
         if given.get(name):
             given[name] = os.path.abspath(given[name])
     if args.random_weights:
+        for name in ("weights", "bert"):
+            if given.get(name, "random") != "random":
+                note(f"{flag_of(name)} has no effect with --random-weights")
         given |= {"weights": "random", "bert": "random"}
     return given

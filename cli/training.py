@@ -6,13 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from cli.decoding import note_older_aids
+from cli.ignored import note_ignored_settings
+from cli.records import as_recorded
 from cli.settings import flag_of
 from config import INHERITED, Config, add_settings, chosen_settings
 from console import InputError, Parser, note
 from data import Dataset, load_dataset
 from files.runs import require_same_dataset
 from older import settings as older
-from older.splits import as_recorded
 from run_folder import (
     find_run,
     has_begun,
@@ -78,8 +79,12 @@ def plan(args: argparse.Namespace) -> tuple[Path, Config, Dataset]:
         raise InputError("--gan-steps 0 leaves nothing to paint with; use --task i2t")
 
     note_older_aids(config, given)
-    if config.is_older and not args.init:
-        note("these flags name the model of release 0.2: see docs/older-runs.md")
+    note_ignored_settings(config, given)
+    side = math.isqrt(config.seen_cells)
+    if config.is_older:
+        note("this trains the model of release 0.2, and not today's: see docs/older-runs.md")
+    elif side**2 != config.seen_cells:
+        note(f"--seen-cells {config.seen_cells} is read as {side} x {side}")
 
     dataset = load_dataset(config)
     if config.data and args.preset != "paper":
@@ -100,10 +105,11 @@ def _plan_resume(out: Path | None, given: dict) -> tuple[Path, Config, Dataset]:
         free = _FREE_ON_RESUME if saved.is_older else _FREE_ON_RESUME | set(older.AIDS)
         _require_kept(folder, saved, given, set(given) - free)
     config = replace(saved, **given)
+    note_ignored_settings(config, given)
     note_older_aids(config, given)
     dataset = load_dataset(config)
     if has_begun(folder):
-        dataset = as_recorded(folder, dataset) if config.is_older else dataset
+        dataset = as_recorded(folder, dataset)
         require_same_dataset(folder, dataset)
     return folder, config, dataset
 
@@ -153,6 +159,8 @@ def tell_what_was_understood(folder: Path, config: Config, dataset: Dataset) -> 
         note(
             f"{cut} of {len(captions)} captions are longer than {config.length} tokens, and are cut"
         )
+    if config.task != "t2i" and len(captions) == len(train) and not config.init:
+        note("no photo has two captions, so the model cannot learn to make its five differ")
     note("captions as the model will see them:")
     spread = train[:: max(1, len(train) // _EXAMPLES)]
     for photo in spread[:_EXAMPLES]:

@@ -11,10 +11,10 @@ from filelock import FileLock, Timeout
 from console import InputError, failing_as, note
 from files.cache import DIGEST_LENGTH, digest
 from files.datasets import Dataset
-from files.records import Photo
 from files.writes import write
 
 RECORD = "dataset.json"
+_PARTS = ("picture", "captions", "split")
 
 
 @contextmanager
@@ -51,30 +51,27 @@ def record_dataset(folder: Path, dataset: Dataset) -> None:
     write(folder / RECORD, json.dumps(fingerprint(dataset)).encode())
 
 
-def require_same_dataset(folder: Path, dataset: Dataset) -> None:
-    """A run's vocabulary, visual tokens and batches all follow from the photos that it began on."""
+def read_record(folder: Path) -> dict[str, dict[str, str]] | None:
     path = folder / RECORD
     if not path.exists():
+        return None
+    with failing_as(f"{path}: damaged ({{cause}})"):
+        entries = json.loads(path.read_bytes()).items()
+        return {name: {part: entry[part] for part in _PARTS} for name, entry in entries}
+
+
+def require_same_dataset(folder: Path, dataset: Dataset) -> None:
+    """A run's vocabulary, visual tokens and batches all follow from the photos that it began on."""
+    record = read_record(folder)
+    if record is None:
         note(f"{folder} has no {RECORD}, so a change in its photos or captions would go unseen")
         return
-    with failing_as(f"{path}: damaged ({{cause}})"):
-        changes = differences(json.loads(path.read_bytes()), fingerprint(dataset))
+    changes = differences(record, fingerprint(dataset))
     if changes:
         raise InputError(
             f"{folder}: the dataset has changed since this run began ({'; '.join(changes)}); "
             f"restore it, or fine-tune with --init {folder}"
         )
-
-
-def trained_on(folder: Path, photos: list[Photo]) -> int | None:
-    """How many of these pictures, under any name, the run trained on. None if it has no record."""
-    path = folder / RECORD
-    if not path.exists():
-        return None
-    with failing_as(f"{path}: damaged ({{cause}})"):
-        entries = json.loads(path.read_bytes()).values()
-        training = {entry["picture"] for entry in entries if entry["split"] == "train"}
-    return sum(digest(photo.path) in training for photo in photos)
 
 
 def differences(old: dict[str, dict[str, str]], new: dict[str, dict[str, str]]) -> list[str]:
@@ -83,7 +80,7 @@ def differences(old: dict[str, dict[str, str]], new: dict[str, dict[str, str]]) 
         "photos gone": [name for name in old if name not in new],
     }
     both = [name for name in old if name in new]
-    for part in ("picture", "captions", "split"):
+    for part in _PARTS:
         names = [name for name in both if old[name][part] != new[name][part]]
         changed[f"photos whose {part} changed"] = names
     return [f"{what}: {len(names)}, such as {names[0]}" for what, names in changed.items() if names]

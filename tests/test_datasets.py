@@ -8,11 +8,13 @@ from unittest.mock import Mock
 import pytest
 
 import scenes
+from cli.records import trained_on
 from config import Config
 from console import InputError
 from data import Photo, load_dataset, read_captions, split_photos
 from files import search
-from files.runs import record_dataset, trained_on
+from files.runs import record_dataset
+from run_folder import write_config
 
 
 def put(path, text):
@@ -370,6 +372,7 @@ def test_a_run_knows_the_pictures_that_it_trained_on_under_any_name():
     put("copy.png", "a.png")
     asked = [*dataset["val"], *dataset["test"], Photo("copy", [], path=Path("copy.png"))]
     assert trained_on(Path("run"), asked) is None
+    write_config(Path("run"), Config())
     record_dataset(Path("run"), dataset)
     assert trained_on(Path("run"), asked) == 1
     assert trained_on(Path("run"), dataset["train"]) == 2

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,9 @@ import scenes
 import train
 from console import InputError
 from files.runs import locked
-from run_folder import load_run
+from model import Transformer
+from phrases import Phrases, count_triples
+from run_folder import load_run, save_run
 
 pytestmark = pytest.mark.usefixtures("no_report")
 QUICK = [*TINY, "--task", "i2t", "--steps", 1]
@@ -154,7 +157,7 @@ def test_processes_do_not_share_one_named_gpu_or_ask_for_a_missing_nccl(monkeypa
         assert processes._backend(torch.device("cpu")) == "gloo"
 
 
-def test_an_older_run_resumes_on_the_splits_that_it_recorded(cli, monkeypatch):
+def test_a_run_resumes_and_is_scored_on_the_splits_that_it_recorded(cli, monkeypatch):
     """Release 0.2 hashed whole names as soon as two photos shared a file name."""
     names = [f"a/{number}.png" for number in range(30)] + ["b/0.png"]
     for number, name in enumerate(names):
@@ -163,7 +166,48 @@ def test_an_older_run_resumes_on_the_splits_that_it_recorded(cli, monkeypatch):
     Path("mine/captions.csv").write_text("image,caption\n" + ",a shape\n".join([*names, ""]))
     with monkeypatch.context() as patch:
         patch.setattr("data._file_names_tell_apart", lambda _: False)
-        for out, flags in {"old": ["--attention", "causal"], "new": []}.items():
-            cli("train", *QUICK, "--data", "mine", "--limit", 0, "--out", out, *flags)
+        cli(
+            "train", *QUICK, "--data", "mine", "--limit", 0, "--attention", "causal", "--out", "old"
+        )
     assert "1 of 2 steps" in cli("train", "--resume", "--out", "old", "--steps", 2).err
-    cli("train", "--resume", "--out", "new", "--steps", 2, fails="split changed")
+    assert "trained on 0 of" in cli("evaluate", "--run", "old").err
+    assert "trained on 0 of" not in cli("evaluate", "--run", "old", "--data", "mine").err
+
+
+def test_a_tuned_run_has_trained_on_its_parents_photos(cli, tiny_run, own_photos):
+    scenes.draw(99).save("mine/0.jpg")
+    cli("train", "--init", tiny_run, "--data", own_photos, "--task", "i2t", "--steps", 1)
+    Path("seen.csv").write_text(f"image,caption,split\n{scenes.scene_file(0)},a shape,test\n")
+    assert "trained on 1 of" in cli("evaluate", "--run", "runs/mine", "--data", "seen.csv").err
+
+
+def test_resume_passes_over_a_newer_folder_that_is_no_run(cli):
+    cli("train", *QUICK)
+    Path("runs/other").mkdir()
+    Path("runs/other/config.json").write_text('{"lr": 1}')
+    assert "1 of 2 steps" in cli("train", "--resume", "--steps", 2).err
+
+
+def test_a_run_that_a_program_gives_the_older_model_is_saved_as_an_older_run(tiny_run):
+    run = load_run(tiny_run, "cpu")
+    model = Transformer(run.config, run.transformer.words.data, run.transformer.codes, 128)
+    phrases = Phrases(count_triples([[3, 4]]), len(model.words))
+    save_run(replace(run, transformer=model, phrases=phrases), Path("built"))
+    assert load_run("built", "cpu").transformer.words.equal(model.words)
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--gan-steps", 5], "--gan-steps has no effect"),
+        (["--paint-every", 2], "--paint-every has no effect"),
+        (["--task", "t2i", "--unlikelihood", 1], "--unlikelihood has no effect"),
+        (["--images", "nowhere"], "--images has no effect"),
+        (["--bert", "minilm"], "--bert has no effect"),
+        (["--seed", 1, "--seed", 2], "the earlier --seed has no effect"),
+        (["--seen-cells", 15], "read as 3 x 3"),
+        (["--cell-masking", "uniform"], "the model of release 0.2"),
+    ],
+)
+def test_a_setting_that_does_not_act_as_given_gets_a_note(cli, flags, said):
+    assert said in cli("train", *QUICK, *flags).err
