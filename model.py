@@ -20,7 +20,6 @@ Model = Callable[[Tensor, Tensor], Tensor]  # (image, text) -> the masked tokens
 
 _MLP_RATIO = 4  # a layer's hidden size is this many times the width, as in BERT
 _PLACE_NORM = 0.7  # where a token is starts a little quieter than what it is, whose norm is 1
-_SLOWEST_TURN = 1e-3  # radians a place. Such channels hardly turn, and match tokens anywhere
 _LEAST_SPREAD = 0.1  # of the channels' mean spread, so that a near-dead one is not blown up
 LEAST_WORDS = 0.1  # the authors mask at least this share of a caption
 CELL_SKEW = 3.0  # a cell whose neighbours show is guessed without the text, and teaches little
@@ -74,57 +73,57 @@ class UnifiedTransformer(nn.Module):
 
     def predict_words(self, features: Tensor, text: Tensor) -> Tensor:
         """Captioning: features (B, 64, F) and captions (B, N, L) -> the masked words' logits."""
-        image, places = self.read_photo(features)
-        x, words = self.read_text(text)
-        _, x = self.attend(image, places, x, words)
+        _, x, words = self.attend(self.embed_features(features), text)
         masked = self.norm_out(x[words == MASK])  # (M, D)
         return F.linear(masked, self.words, self.word_bias)
 
     def predict_cells(self, cells: Tensor, text: Tensor) -> Tensor:
         """Painting: visual tokens (B, 64) and captions (B, N, L) -> the masked cells' logits."""
-        image, places = self.read_cells(cells)
-        x, words = self.read_text(text)
-        image, _ = self.attend(image, places, x, words)
-        masked = self.norm_out(image[cells == MASK])  # (M, D)
+        x, _, _ = self.attend(self.embed_cells(cells), text)
+        masked = self.norm_out(x[cells == MASK])  # (M, D)
         return self.predict_cell(masked)
 
-    def attend(self, image: Tensor, places: Tensor, text: Tensor, words: Tensor) -> list[Tensor]:
-        """What both directions share: image and text go through the layers as one sequence."""
-        sizes = [image.shape[1], text.shape[1]]
-        x = self.norm_in(torch.cat([image, text], dim=1))  # (B, T, D)
+    def attend(self, image: Tensor, text: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """What both directions share: image and text go through the layers as one sequence.
+
+        Returns what becomes of the image and of the joined text, and that text's ids.
+        """
+        words, _, _ = join(text)
+        x = self.norm_in(torch.cat([image, self.embed_text(text)], dim=1))  # (B, T, D)
         is_padding = F.pad(words == PAD, (image.shape[1], 0))  # (B, T)
         barred = torch.where(is_padding[:, None, None], -math.inf, 0.0)
-        angles = rotary_angles(places, text.shape[1], self.config.width // self.config.heads)
         for layer in self.blocks:
-            x = layer(x, barred, angles)
-        return list(x.split(sizes, dim=1))
+            x = layer(x, barred)
+        return x[:, : image.shape[1]], x[:, image.shape[1] :], words
 
-    def read_text(self, text: Tensor) -> tuple[Tensor, Tensor]:
-        """Captions (B, N, L) -> the vectors (B, T, D) and ids (B, T) of them joined by [SEP]."""
+    def embed_text(self, text: Tensor) -> Tensor:
+        """Captions (B, N, L) -> (B, any, D), joined by [SEP]."""
         words, position, segment = join(text)
         x = F.embedding(words.clamp(min=0), self.words)
         x = torch.where(words[..., None] == MASK, self.masked_word, x)
         x = x + caption_sums(x, words, segment)
-        return x + F.embedding(position, self.position) + F.embedding(segment, self.segment), words
+        return x + F.embedding(position, self.position) + F.embedding(segment, self.segment)
 
-    def read_cells(self, cells: Tensor) -> tuple[Tensor, Tensor]:
-        """Visual tokens (B, 64) -> their vectors (B, 64, D), and each one's row and column."""
+    def embed_cells(self, cells: Tensor) -> Tensor:
+        """Visual tokens (B, 64) -> (B, 64, D)."""
         x = F.normalize(self.read_code(self.codes[cells]), dim=2)
         x = torch.where(cells[..., None] == MASK, self.masked_cell, x)
-        places = _grid_places(GRID, cells.device)
-        return x + self.row[places[:, 0]] + self.column[places[:, 1]], places
+        return x + self.places(GRID)
 
-    def read_photo(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Grid features (B, 64, F) -> vectors (B, seen cells, D), and their rows and columns."""
+    def embed_features(self, features: Tensor) -> Tensor:
+        """Grid features (B, 64, F) -> (B, seen cells, D)."""
         side = math.isqrt(self.config.seen_cells)
-        x = _coarser(self.standardise(features), side)
+        x = coarser(self.standardise(features), side)
         # Not in the paper: the same channels go in every cell, against learning photos by heart.
         x = x * F.dropout(torch.ones_like(x[:, :1]), self.config.feature_dropout, self.training)
         x = F.normalize(self.read_feature(x), dim=2)
-        places = _grid_places(side, features.device)
-        where = self.row[places[:, 0]] + self.column[places[:, 1]]
-        pooled = (0, 0, x.shape[1] - len(places), 0)  # SigLIP's token for the whole photo has none
-        return x + F.pad(where, pooled), F.pad(places, pooled)
+        pooled = x.shape[1] - side**2  # SigLIP has a token for the whole photo, which has no place
+        return x + F.pad(self.places(side), (0, 0, pooled, 0))
+
+    def places(self, side: int) -> Tensor:
+        """Where each cell of a side x side grid is, by its row and its column: (side * side, D)."""
+        lines = torch.arange(side, device=self.row.device) * GRID // side
+        return (self.row[lines, None] + self.column[lines]).flatten(0, 1)
 
 
 class Layer(nn.Module):
@@ -142,12 +141,10 @@ class Layer(nn.Module):
         self.down = nn.Linear(_MLP_RATIO * width, width)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, barred: Tensor, angles: Tensor) -> Tensor:
+    def forward(self, x: Tensor, barred: Tensor) -> Tensor:
         """`barred` is -inf at the tokens that none may look at."""
         qkv = self.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1))
         query, key, value = qkv.permute(2, 0, 3, 1, 4)  # each (B, heads, T, D / heads)
-        query = rotate(query, angles)
-        key = rotate(key, angles)
 
         # softmax(Q K' / sqrt(d)) V
         scores = (query / math.sqrt(key.shape[3])) @ key.mT  # (B, heads, T, T)
@@ -244,25 +241,6 @@ def painting_loss(model: Model, cells: Tensor, text: Tensor, config: Config) -> 
 # ---- The paper ends here. The rest lets a small model learn in minutes. ----
 
 
-def rotary_angles(places: Tensor, words: int, channels: int) -> Tensor:
-    """Rotary positions (Su et al. 2021): how far each token's channels turn, (T, channels).
-
-    A query and a key that turn with their places meet at an angle that tells how far apart they
-    are, so "the word before me" is learned once. Pairs of channels follow the row and the column
-    in turn. The words go on from the picture's corner, along its diagonal.
-    """
-    diagonal = GRID + torch.arange(words, device=places.device)
-    places = torch.cat([places, diagonal[:, None].expand(-1, 2)])  # (T, 2)
-    pair = torch.arange(channels // 2, device=places.device)
-    angles = places[:, pair % 2] * _SLOWEST_TURN ** (pair / len(pair))
-    return torch.cat([F.pad(angles, (0, channels % 2)), -angles.flip(1)], dim=1)
-
-
-def rotate(x: Tensor, angles: Tensor) -> Tensor:
-    """Turn each pair of channels in its plane: the first with the last, and so on inwards."""
-    return x * angles.cos() + x.flip(-1) * angles.sin()
-
-
 def caption_sums(x: Tensor, words: Tensor, segment: Tensor) -> Tensor:
     """Tell each token which words its own caption has, by their sum: (B, T, D).
 
@@ -289,18 +267,12 @@ class Standardise(nn.Module):
         return (features - self.mean) / self.spread
 
 
-def _coarser(features: Tensor, side: int) -> Tensor:
+def coarser(features: Tensor, side: int) -> Tensor:
     """Average the 8x8 cells down to side x side. A token before them stays as it is."""
     pooled, cells = features.tensor_split([-CELLS], dim=1)
     grid = cells.mT.unflatten(2, (GRID, GRID))  # (B, F, 8, 8)
     cells = F.adaptive_avg_pool2d(grid, side).flatten(2).mT
     return torch.cat([pooled, cells], dim=1)
-
-
-def _grid_places(side: int, device: torch.device) -> Tensor:
-    """The row and column, on the 8x8 grid, of each cell of a side x side grid: (side * side, 2)."""
-    lines = torch.arange(side, device=device) * GRID // side
-    return torch.cartesian_prod(lines, lines)
 
 
 def _embedding(*shape: int) -> nn.Parameter:
@@ -324,6 +296,6 @@ reduce = pca
 
 __all__ = [
     "UnifiedTransformer", "Layer", "Model", "join", "random_mask", "unlikelihood",
-    "captioning_loss", "painting_loss", "rotary_angles", "rotate", "caption_sums", "Standardise",
+    "captioning_loss", "painting_loss", "coarser", "caption_sums", "Standardise",
     "pca", "Block", "Cache", "Transformer", "caption_losses", "paint_loss", "reduce",
 ]  # fmt: skip

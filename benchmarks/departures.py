@@ -1,7 +1,7 @@
 """What each departure from the paper buys: the scenes' run, with one of them taken out at a time.
 
 python -m benchmarks.departures                  every row
-python -m benchmarks.departures rotary Muon      the rows whose names have these words
+python -m benchmarks.departures length Muon      the rows whose names have these words
 python -m benchmarks.departures --data flickr8k  those that only photos can show
 
 Each row patches the course for as long as it trains and scores, as a student would edit it.
@@ -71,7 +71,6 @@ def _is_word_or_piece(vocabulary: Vocabulary) -> Tensor:
 
 _ON_SCENES: dict[str, Row] = {
     "the length first": (_padding_predicted(), {}),
-    "rotary positions": ({"model.rotate": lambda x, _: x}, {}),
     "a caption's sum": ({"model.caption_sums": lambda *_: 0}, {}),
     "standardised features": ({"model.Standardise.forward": lambda _, x: x}, {}),
     "a coarser grid": ({}, {"seen_cells": 64}),
@@ -81,7 +80,6 @@ _ON_SCENES: dict[str, Row] = {
 }
 _PIECES = {"train.learn_words": older.learn_words, "text.Vocabulary.is_word": _is_word_or_piece}
 _ON_PHOTOS: dict[str, Row] = {
-    "rotary positions": _ON_SCENES["rotary positions"],
     "feature dropout": ({}, {"feature_dropout": 0.0}),
     "whole words": (_PIECES, {}),
 }

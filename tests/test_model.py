@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from config import CELLS, MASK, PAD, PRESETS, SEP, UNK
 from console import InputError
@@ -20,8 +19,6 @@ from model import (
     painting_loss,
     pca,
     random_mask,
-    rotary_angles,
-    rotate,
     unlikelihood,
 )
 
@@ -139,23 +136,8 @@ def test_a_layer_equals_pytorchs_own_encoder_layer():
     x = torch.randn(3, 7, WIDTH)
     barred = torch.zeros(3, 7)
     barred[1, 4:] = -math.inf
-    no_turn = torch.zeros(7, WIDTH // 2)
     expected = theirs(x, src_key_padding_mask=barred)
-    torch.testing.assert_close(ours(x, barred[:, None, None], no_turn), expected)
-
-
-def test_a_layer_turns_its_queries_and_keys_and_not_its_values():
-    layer = Layer(CONFIG).eval()
-    x = torch.randn(3, 7, WIDTH)
-    angles = rotary_angles(torch.randint(8, (3, 2)), 4, WIDTH // 2)
-    attended = []
-    layer.mix.register_forward_pre_hook(lambda _, inputs: attended.extend(inputs))
-    layer(x, torch.zeros(3, 1, 1, 7), angles)
-
-    parts = layer.qkv(layer.norm1(x)).chunk(3, dim=2)
-    query, key, value = (part.view(3, 7, 2, -1).transpose(1, 2) for part in parts)
-    expected = F.scaled_dot_product_attention(rotate(query, angles), rotate(key, angles), value)
-    torch.testing.assert_close(attended[0], expected.transpose(1, 2).flatten(2))
+    torch.testing.assert_close(ours(x, barred[:, None, None]), expected)
 
 
 def test_captions_join_in_order_each_with_a_sep_and_the_padding_goes_last():
@@ -206,19 +188,18 @@ def test_a_blank_knows_how_long_its_caption_is():
 
 def test_a_word_knows_its_position_its_caption_and_the_other_words_of_that_caption():
     model, *_ = make()
-    (x,), _ = model.read_text(captions([5, 5], [5, 5]))
+    (x,) = model.embed_text(captions([5, 5], [5, 5]))
     torch.testing.assert_close(x[1] - x[0], model.position[1] - model.position[0])
     torch.testing.assert_close(x[3] - x[0], model.segment[1] - model.segment[2])
-    (changed,), _ = model.read_text(captions([5, 5], [5, 6]))
+    (changed,) = model.embed_text(captions([5, 5], [5, 6]))
     assert differs(changed, x).tolist() == [False] * 3 + [True] * 3
 
 
 def test_a_masked_cell_and_a_feature_know_their_row_and_column():
     model, *_ = make(replace(CONFIG, seen_cells=CELLS))
-    blank = model.read_cells(torch.full((1, CELLS), MASK))
-    average_photo = model.read_photo(model.standardise.mean[None])
-    for (x,), places in (blank, average_photo):
-        assert places[[0, 1, 8, 63]].tolist() == [[0, 0], [0, 1], [1, 0], [7, 7]]
+    blank = model.embed_cells(torch.full((1, CELLS), MASK))
+    average_photo = model.embed_features(model.standardise.mean[None])
+    for (x,) in (blank, average_photo):
         torch.testing.assert_close(x[8] - x[0], model.row[1] - model.row[0])
         torch.testing.assert_close(x[1] - x[0], model.column[1] - model.column[0])
 
@@ -228,7 +209,7 @@ def test_feature_dropout_hides_the_same_channels_in_every_cell_and_only_in_train
     is_hidden = []
     model.read_feature.register_forward_pre_hook(lambda _, x: is_hidden.append(x[0] == 0))
     for training in (True, False):
-        model.train(training).read_photo(features.repeat(100, 1, 1))
+        model.train(training).embed_features(features.repeat(100, 1, 1))
     in_training, in_use = is_hidden
     assert in_training.any(1).equal(in_training.all(1))
     assert in_training.float().mean() == pytest.approx(0.25, abs=0.04)
@@ -238,7 +219,7 @@ def test_feature_dropout_hides_the_same_channels_in_every_cell_and_only_in_train
 def cells_that_are_read(config):
     model, features, _, _ = make(config)
     changed = features[:1] + torch.eye(CELLS)[..., None]  # photo i differs in cell i
-    return int(differs(model.read_photo(changed)[0], model.read_photo(features[:1])[0]).sum())
+    return int(differs(model.embed_features(changed), model.embed_features(features[:1])).sum())
 
 
 @pytest.mark.parametrize("seen", [1, 4, 16, 64])
@@ -258,10 +239,10 @@ def test_a_grid_that_does_not_divide_the_photo_is_refused_or_leaves_no_cell_out(
 
 def test_a_token_for_the_whole_photo_is_kept_apart_from_the_cells():
     model, features, _, _ = make(replace(CONFIG, seen_cells=4), photo_tokens=1 + CELLS)
-    before, places = model.read_photo(features)
+    before = model.embed_features(features)
     features[:, 0] += 1
-    assert differs(model.read_photo(features)[0], before)[0].tolist() == [True, *[False] * 4]
-    assert places[1:].tolist() == [[0, 0], [0, 4], [4, 0], [4, 4]]
+    assert differs(model.embed_features(features), before)[0].tolist() == [True, *[False] * 4]
+    assert model.places(2).equal(model.places(8)[[0, 4, 32, 36]])
 
 
 # Masking
@@ -461,44 +442,6 @@ def test_one_model_overfits_a_tiny_batch_in_both_directions():
 
 
 # What lets a small model learn
-
-
-def rotary_scores(places, words, channels):
-    """The score of one query against one key, with each put at every token: (T, T)."""
-    generator = torch.Generator().manual_seed(1)
-    query, key = torch.randn(2, channels, generator=generator)
-    angles = rotary_angles(torch.tensor(places).view(-1, 2), words, channels)
-    return rotate(query, angles) @ rotate(key, angles).T
-
-
-@pytest.mark.parametrize("channels", [4, 7, 16])
-def test_rotary_scores_of_words_depend_on_their_distance_alone(channels):
-    scores = rotary_scores([], 12, channels)
-    torch.testing.assert_close(scores[5:, 5:], scores[:-5, :-5])
-    before, same, after = scores[5, 4:7].tolist()
-    assert min(abs(before - same), abs(after - same), abs(before - after)) > 1e-3
-
-
-@pytest.mark.parametrize("channels", [4, 7, 16])
-def test_rotary_scores_of_cells_depend_on_the_rows_and_columns_between_them_alone(channels):
-    corner = rotary_scores([[0, 0], [0, 3], [3, 0]], 0, channels)
-    torch.testing.assert_close(rotary_scores([[4, 1], [4, 4], [7, 1]], 0, channels), corner)
-    same, beside, below = corner[0].tolist()
-    assert min(abs(beside - same), abs(below - same), abs(beside - below)) > 1e-3
-
-
-def test_a_pair_of_channels_turns_as_a_complex_number_does():
-    x = torch.randn(5, 2)
-    angles = rotary_angles(torch.tensor([[row, 0] for row in range(5)]), 0, 2)
-    turned = torch.view_as_complex(x) * torch.exp(-1j * torch.arange(5))  # a radian a row
-    torch.testing.assert_close(rotate(x, angles), torch.view_as_real(turned))
-
-
-@pytest.mark.parametrize("channels", [1, 2, 3, 8, 9])
-def test_turning_keeps_a_vectors_length_for_even_and_odd_head_sizes(channels):
-    x = torch.randn(10, channels)
-    angles = rotary_angles(torch.randint(8, (4, 2)), 6, channels)
-    torch.testing.assert_close(rotate(x, angles).norm(dim=1), x.norm(dim=1))
 
 
 def test_each_token_is_told_the_sum_of_its_own_captions_visible_words():

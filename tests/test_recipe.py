@@ -153,7 +153,7 @@ def test_a_new_run_standardises_each_channel_by_its_training_photos(run, example
     assert mean.abs().max() < 1e-3
     assert 0.7 < spread.median() <= spread.max() < 1
 
-    before, _ = model.read_photo(features)
+    before = model.embed_features(features)
     model.standardise.mean += 5
-    after, _ = model.read_photo(features + 5)
+    after = model.embed_features(features + 5)
     torch.testing.assert_close(after, before, atol=1e-3, rtol=0)
