@@ -154,12 +154,13 @@ def write_in_turn(
 def at_likely_lengths(start: Tensor, lengths: Tensor, written: Tensor) -> Tensor:
     """The length comes first: cut a blank caption (B, L) to likely ones, (B, DRAFTS, L).
 
-    The last is one that the photo has not had yet, so one draft is new until they run out.
+    If the photo's captions have had them all, the last gives way to one that they have not had.
+    So one draft is new, until the lengths run out.
     """
-    likeliest, others = lengths.tensor_split([DRAFTS - 1])
-    was_had = ((written != PAD).sum(2, keepdim=True) == others).any(1)  # (B, others)
-    fresh = others[was_had.int().argmin(1, keepdim=True)]
-    chosen = torch.cat([likeliest.expand(len(start), -1), fresh], dim=1)  # (B, DRAFTS)
+    was_had = ((written != PAD).sum(2, keepdim=True) == lengths).any(1)  # (B, L)
+    first_fresh = was_had.int().argmin(1, keepdim=True)
+    last = lengths[first_fresh.clamp(min=DRAFTS - 1)]
+    chosen = torch.cat([lengths[: DRAFTS - 1].expand(len(start), -1), last], dim=1)  # (B, DRAFTS)
 
     is_beyond = torch.arange(start.shape[1], device=start.device) >= chosen[..., None]
     is_blank = (start == MASK).all(1)  # or else it is the user's, and has its length

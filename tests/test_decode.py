@@ -208,7 +208,7 @@ def test_with_diversity_a_word_gives_way_once_its_uses_cost_more_than_its_lead(d
 # Its length
 
 
-def test_lengths_are_ranked_by_how_many_captions_have_them_and_then_by_the_median():
+def test_lengths_are_ranked_by_how_many_captions_have_them_and_then_by_nearness():
     captions = [[3] * length for length in [5, 5, 5, 5, 2, 2, 6]]
     assert likely_lengths(captions, 6).tolist() == [5, 2, 6, 4, 3, 1]
 
@@ -239,10 +239,12 @@ def test_a_run_writes_captions_about_as_long_as_its_own(cli, no_report, caption,
     assert abs(len(run.vocabulary.split(written)) - words) <= DRAFTS // 2
 
 
-def test_drafts_have_the_likeliest_lengths_and_one_that_the_photo_has_not_had():
+def test_drafts_have_the_likeliest_lengths_and_among_them_one_that_the_photo_has_not_had():
     lengths = torch.tensor([5, 6, 4, 7, 3, 8, 2, 1])
     *likeliest, third, fourth = lengths[: DRAFTS + 1].tolist()
-    written = torch.cat([padded([3] * likeliest[0]), padded([3] * third)])  # two photos
+    had_some = padded([3] * likeliest[0], [3] * likeliest[0], [3] * third)
+    had_all = padded(*[[3] * n for n in [*likeliest, third]])
+    written = torch.cat([had_some, had_all])  # two photos
     drafts = at_likely_lengths(torch.tensor([BLANK, BLANK]), lengths, written)
     for photo, fresh in zip(drafts, [third, fourth], strict=True):
         assert photo.equal(padded(*[[MASK] * n for n in [*likeliest, fresh]])[0])
