@@ -22,6 +22,7 @@ Predict = Callable[[Tensor, float], tuple[Tensor, Tensor, Tensor]]
 
 NEVER = -1e4  # the logit of a token that may not be chosen
 DRAFTS = 3  # lengths at which a caption is written, side by side
+SLOW_START = 2  # few cells settle at first: drawn at once, they would disagree on the background
 CHOICE_NOISE = 4.5  # MaskGIT's noise on confidence, without which plain cells all settle first
 
 
@@ -73,7 +74,8 @@ def fill_picture(model: Model, start: Tensor, text: Tensor, config: Config, nois
         guess, confidence = choose(logits, cells, temperature, noise)
         # Not in the paper: when cells are sampled, so is the order in which they settle.
         chance = CHOICE_NOISE * (1 - progress) * noise.gumbel(cells.shape[1])
-        return guess, confidence + temperature * chance, schedule(start, progress)
+        again = schedule(start, progress**SLOW_START)  # the paper's is 1
+        return guess, confidence + temperature * chance, again
 
     return mask_predict(predict, start, config.paint_steps)
 

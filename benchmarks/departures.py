@@ -21,7 +21,7 @@ from torch import Tensor
 
 import evaluate
 import train
-from benchmarks.common import header, row, trained
+from benchmarks.common import header, row, trained, tuned
 from config import CAPTIONS, PAD, PRESETS, SPECIAL, Config
 from console import Parser, choose_device, command
 from data import load_dataset
@@ -88,6 +88,13 @@ _IN_DECODING: dict[str, dict[str, Any]] = {
     "three lengths": {"decode.at_likely_lengths": _at_one_length},
     "no two neighbours": {"decode.has_surer_neighbour": lambda _, masked: masked & ~masked},
 }
+_IN_PAINTING: dict[str, Row] = {
+    "nothing": ({}, {}),
+    "a slow start": ({"decode.SLOW_START": 1}, {}),
+    "a sampled order": ({"decode.CHOICE_NOISE": 0}, {}),
+    "sampling": ({}, {"paint_temperature": 0.0}),
+    "guidance": ({}, {"guidance": 0.0}),
+}
 
 
 @contextmanager
@@ -130,6 +137,17 @@ def _on_scenes(out: Path, words: list[str]) -> None:
     if not words or "pixels" in words:
         other = trained(out / "without" / "pixels", "--task", "both", "--pixel-weight", 0)
         _score_scenes("pixels in the visual tokens", other)
+    if not words or "painting" in words:
+        _score_painting(run)
+
+
+def _score_painting(run: Run) -> None:
+    photos = load_dataset(run.config)["val"]
+    header("painting without", "distance, one caption", "distance, five")
+    for name, (changes, settings) in _IN_PAINTING.items():
+        with _patched(changes):
+            scores = evaluate.evaluate(tuned(run, task="t2i", **settings), photos)
+        row(name, scores["fid_1"], scores["fid_5"])
 
 
 def _score_photos(name: str, run: Run) -> None:

@@ -290,11 +290,11 @@ def test_the_seed_chooses_sampled_captions_and_the_arg_max_needs_none():
 # A picture
 
 
-def test_each_of_k_passes_settles_a_kth_of_the_cells_the_surest_first():
+def test_cells_settle_the_surest_first_and_few_at_first():
     cells = [place % WORDS for place in range(CELLS)]
     model = Script(cells, [1 + place / 16 for place in range(CELLS)])
     steps = paint(model)
-    assert settled(steps) == [list(range(first, CELLS)) for first in (48, 32, 16, 0)]
+    assert settled(steps) == [list(range(first, CELLS)) for first in (60, 48, 28, 0)]  # 64 (1 - t²)
     assert steps[-1].tolist() == cells
     assert len(model.shown) == 4
 
@@ -302,7 +302,7 @@ def test_each_of_k_passes_settles_a_kth_of_the_cells_the_surest_first():
 def test_repainting_changes_only_the_masked_cells():
     start = torch.tensor([[M] * 8 + [7] * 56])
     steps = paint(Script([3] * CELLS, [30] * CELLS), start, paint_temperature=1.0)
-    assert (steps == MASK).sum(1).tolist() == [6, 4, 2, 0]
+    assert (steps == MASK).sum(1).tolist() == [7, 6, 3, 0]
     assert (steps[:, 8:] == 7).all() and (steps[-1, :8] == 3).all()
 
 

@@ -113,3 +113,12 @@ def test_a_blank_that_is_spelled_otherwise_is_noted(sample, blank):
     result = sample(f"--image photo.png --text 'a {blank} circle'")
     assert result.err == f"{blank} is not filled in: a blank is written [MASK]\n"
     assert len(result.out.splitlines()) == 5
+
+
+def test_metrics_py_notes_a_flag_that_it_does_not_use_or_that_a_later_one_overrules(cli):
+    for name in "abc":
+        with open(f"{name}.jsonl", "w") as file:
+            file.write('{"image": "x.jpg", "captions": ["a red ball"]}')
+    references = ["--references", "a.jsonl", "--references", "b.jsonl"]
+    said = cli("metrics", "--captions", "c.jsonl", *references, "--network", "random").err
+    assert "the earlier --references has no effect" in said and "--network has no effect" in said
