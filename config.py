@@ -114,7 +114,7 @@ PLAIN: dict[str, Any] = dict.fromkeys(
 )
 
 # What every preset starts from: today's model, with no aid to its captions.
-_BASE = Config(unified=True, **older.TODAY, **PLAIN)
+_BASE = Config(unified=True, feature_dropout=0.0, **older.TODAY, **PLAIN)
 _SMALL = replace(_BASE, optimizer="muon", caption_steps=8, paint_steps=8)
 _LAPTOP = replace(
     _SMALL,
@@ -143,7 +143,6 @@ PRESETS = {
         width=96,
         heads=2,
         seen_cells=4,
-        feature_dropout=0.0,
         smoothing=0.0,
         unlikelihood=2.7,
         transformer_steps=2400,
@@ -188,7 +187,6 @@ PRESETS = {
         heads=12,
         seen_cells=CELLS,
         dropout=0.1,
-        feature_dropout=0.0,
         smoothing=0.2,
         unlikelihood=5.0,
         transformer_steps=200_000,

@@ -114,7 +114,7 @@ class UnifiedTransformer(nn.Module):
         """Grid features (B, 64, F) -> (B, seen cells, D)."""
         side = math.isqrt(self.config.seen_cells)
         x = coarser(self.standardise(features), side)
-        # Not in the paper: the same channels go in every cell, against learning photos by heart.
+        # Not in the paper, and 0 unless it is asked for: the same channels go in every cell.
         x = x * F.dropout(torch.ones_like(x[:, :1]), self.config.feature_dropout, self.training)
         x = F.normalize(self.read_feature(x), dim=2)
         pooled = x.shape[1] - side**2  # SigLIP has a token for the whole photo, which has no place

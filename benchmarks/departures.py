@@ -40,6 +40,7 @@ _SHORT_RUN = replace(
     backbone="siglip",
     limit=2000,
     transformer_steps=800,
+    feature_dropout=0.5,  # which the presets leave off, since its row shows no gain
     clusters=16,  # captioning does not use them
 )
 _SCORED = 400  # validation photos

@@ -30,7 +30,6 @@ TRUNK = replace(
     words=4000,
     layers=4,
     seen_cells=4,
-    feature_dropout=0.0,  # an imagined feature is never the same twice
     unlikelihood=0.0,
     batch_size=64,
     paint_every=6,
