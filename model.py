@@ -21,8 +21,8 @@ Model = Callable[[Tensor, Tensor], Tensor]  # (image, text) -> the masked tokens
 _MLP_RATIO = 4  # a layer's hidden size is this many times the width, as in BERT
 _PLACE_NORM = 0.7  # where a token is starts a little quieter than what it is, whose norm is 1
 _LEAST_SPREAD = 0.1  # of the channels' mean spread, so that a near-dead one is not blown up
-LEAST_WORDS = 0.1  # the authors mask at least this share of a caption
-CELL_SKEW = 3.0  # a cell whose neighbours show is guessed without the text, and teaches little
+LEAST_WORDS = 0.1  # the authors mask at least this share of a caption ...
+LEAST_CELLS = 6 / CELLS  # ... and of a picture
 NO_HISTORY = 0.5  # share of steps that train a first caption: they cost least and matter most
 _UNPROMPTED = 0.1  # share of paintings trained with no caption, which guidance needs
 _TINY = 1e-6  # keeps a logarithm or a division finite
@@ -173,17 +173,14 @@ def join(text: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return tokens, position, segment
 
 
-def random_mask(
-    tokens: Tensor, at_least: float = 0.0, among: Tensor | None = None, skew: float = 1.0
-) -> Tensor:
+def random_mask(tokens: Tensor, at_least: float = 0.0, among: Tensor | None = None) -> Tensor:
     """Choose what to hide: in each row a share drawn from U[0, 1], at least one token.
 
     Decoding starts fully masked and ends unmasked, so training must see every share between.
-    `among` says which tokens may be hidden, if not all. A `skew` above 1 favours large shares.
+    `among` says which tokens may be hidden, if not all.
     """
     among = torch.ones_like(tokens, dtype=torch.bool) if among is None else among
-    uniform = torch.rand(*tokens.shape[:-1], 1, device=tokens.device)
-    share = (uniform ** (1 / skew)).clamp(min=at_least)
+    share = torch.rand(*tokens.shape[:-1], 1, device=tokens.device).clamp(min=at_least)
     count = (share * among.sum(-1, keepdim=True)).ceil().clamp(min=1)
     lots = torch.rand(tokens.shape, device=tokens.device).masked_fill(~among, math.inf)
     rank = lots.argsort(dim=-1).argsort(dim=-1)
@@ -233,7 +230,7 @@ def painting_loss(model: Model, cells: Tensor, text: Tensor, config: Config) -> 
     unprompted = torch.rand(len(text), 1, 1, device=text.device) < _UNPROMPTED
     prompt = text[:, :count].masked_fill(unprompted, PAD)
 
-    hidden = random_mask(cells, skew=CELL_SKEW)  # the paper's is 1
+    hidden = random_mask(cells, LEAST_CELLS)
     logits = model(cells.masked_fill(hidden, MASK), prompt).float()  # (M, V)
     return F.cross_entropy(logits, cells[hidden], label_smoothing=config.smoothing)
 

@@ -9,7 +9,6 @@ import torch
 from config import CELLS, MASK, PAD, PRESETS, SEP, UNK
 from console import InputError
 from model import (
-    CELL_SKEW,
     Layer,
     Standardise,
     UnifiedTransformer,
@@ -267,13 +266,6 @@ def test_the_share_is_of_the_tokens_that_may_be_hidden():
     assert not random_mask(torch.zeros(5, 8), among=torch.zeros(5, 8, dtype=torch.bool)).any()
 
 
-@pytest.mark.parametrize("skew", [1, 2, 3])
-def test_with_a_skew_a_share_below_s_has_the_probability_s_to_that_power(skew):
-    counts = random_mask(torch.zeros(20_000, 4), skew=skew).sum(1)
-    at_most = [(counts <= count).float().mean().item() for count in (1, 2, 3)]
-    assert at_most == pytest.approx([0.25**skew, 0.5**skew, 0.75**skew], abs=0.012)
-
-
 # Captioning
 
 
@@ -390,11 +382,11 @@ def test_painting_predicts_just_the_cells_that_it_hides(config):
     assert spy.logits.grad.argmin(1).equal(cells[hidden])
 
 
-def test_painting_hides_the_share_that_its_skew_gives():
-    """The mean of U[0, 1] ** (1 / s) is s / (s + 1)."""
+def test_painting_hides_half_of_the_cells_on_average_and_six_at_least():
     cells = torch.zeros(2000, CELLS, dtype=torch.long)
     shown = shown_by(painting_loss, cells, captions([3]).expand(2000, -1, -1)).image
-    assert (shown == MASK).float().mean() == pytest.approx(CELL_SKEW / (CELL_SKEW + 1), abs=0.025)
+    assert (shown == MASK).float().mean() == pytest.approx(0.51, abs=0.025)
+    assert (shown == MASK).sum(1).min() == 6
 
 
 @pytest.mark.parametrize("most", [1, 5])
