@@ -164,7 +164,7 @@ def save_run(run: Run, folder: Path, dtype: torch.dtype = torch.float32) -> None
     if run.generator:
         write_tensors(folder / "generator.safetensors", _as_type(run.generator.state_dict(), dtype))
     # The Transformer goes last: once it is there, the folder can be loaded.
-    weights = _as_type(run.transformer.state_dict(), dtype)
+    weights = {name: x.to(dtype) for name, x in run.transformer.state_dict().items()}
     mark = {"untrained": "yes"} if run.untrained else None
     write_tensors(folder / "transformer.safetensors", weights, mark)
 

@@ -22,7 +22,7 @@ def test_an_export_is_the_same_run_in_half_precision_without_checkpoints(tiny_ru
     cli("run_folder", tiny_run, "small")
     assert sorted(file.name for file in Path("small").iterdir()) == sorted(SAMPLING_FILES)
     weights = load_file("small/transformer.safetensors").values()
-    assert {x.dtype for x in weights if x.is_floating_point()} == {torch.float16}
+    assert {x.dtype for x in weights} == {torch.float16}
     whole, small = load_run(tiny_run, "cpu"), load_run("small", "cpu")
     for part in ("transformer", "generator"):
         states = [getattr(run, part).state_dict() for run in (small, whole)]
