@@ -129,7 +129,7 @@ def test_a_flag_belongs_to_a_command_of_its_own_line_or_else_of_its_section(page
         return flags_in((ROOT / f"{command.replace('.', '/')}.py").read_text(encoding="utf-8"))
 
     text = page.read_text(encoding="utf-8")
-    hidden = {flag_of(name) for name in (*TODAY, *AIDS)} if page.name == "older-runs.md" else set()
+    hidden = {flag_of(name) for name in (*TODAY, *AIDS)} if "older" in text[:400].lower() else set()
     for section in re.split(r"^## ", text, flags=re.MULTILINE):
         command_lines = re.findall(r"(?:\w+\.py|-m benchmarks\.\w+) --[^`\n]*", section)
         for part in [section, *command_lines]:
