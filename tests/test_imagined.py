@@ -8,7 +8,6 @@ import torch.nn.functional as F
 
 import scenes
 from data import Photo
-from recipes import shipped
 from recipes.imagined import TextToPhoto
 from sample import caption, load_run, paint
 
@@ -42,6 +41,9 @@ def test_imagined_features_scatter_as_unseen_photos_do_even_when_pairs_are_few()
 def test_the_recipe_learns_words_that_no_photo_has_and_exports_a_model_and_its_baseline(
     tiny_run, monkeypatch
 ):
+    pytest.importorskip("transformers")
+    from recipes import shipped
+
     def text_vectors(texts):
         seeds = [torch.Generator().manual_seed(zlib.crc32(text.encode())) for text in texts]
         return torch.stack([torch.randn(128, generator=seed) for seed in seeds])
