@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from config import CAPTIONS, MASK, PAD, Config
-from model import Model, UnifiedTransformer
+from model import Model, UnifiedTransformer, coarser
 from noise import Noise
 
 # (tokens, progress from 0 to 1) -> a guess for each token, its confidence, how many to mask again
@@ -133,7 +133,7 @@ def write_in_turn(
     """
     photos = torch.arange(len(features), device=features.device)
     photo = photos.repeat_interleave(DRAFTS)  # of each draft
-    features = features[photo]
+    features = coarser(features, model.side)[photo]  # once, and not in every pass
     written = given
     traces = []
     for start in starts.unbind(1):

@@ -14,17 +14,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from config import CAPTIONS, CELLS, GRID, MASK, PAD, SEP, SPECIAL, UNK, Config
+from config import CAPTIONS, GRID, MASK, PAD, SEP, SPECIAL, UNK, Config
 
 Model = Callable[[Tensor, Tensor], Tensor]  # (image, text) -> the masked tokens' logits, (M, V)
 
 _MLP_RATIO = 4  # a layer's hidden size is this many times the width, as in BERT
 _PLACE_NORM = 0.7  # where a token is starts a little quieter than what it is, whose norm is 1
 _LEAST_SPREAD = 0.1  # of the channels' mean spread, so that a near-dead one is not blown up
-LEAST_WORDS = 0.1  # the authors mask at least this share of a caption ...
-LEAST_CELLS = 6 / CELLS  # ... and of a picture
+LEAST_WORDS = 0.1  # the authors mask at least this share of a caption
+CELL_SKEW = 3.0  # a cell whose neighbours show is guessed without the text, and teaches little
 NO_HISTORY = 0.5  # share of steps that train a first caption: they cost least and matter most
 _UNPROMPTED = 0.1  # share of paintings trained with no caption, which guidance needs
+_REACH = GRID + 2  # a cell's neighbours are up to GRID + 1 places away; all beyond are alike
+_LIKING_GAIN = 10  # a liking must grow to several logits, by steps of one learning rate
 _TINY = 1e-6  # keeps a logarithm or a division finite
 
 
@@ -46,7 +48,8 @@ class UnifiedTransformer(nn.Module):
         self.words = nn.Parameter(scale * words)
         self.codes = nn.Buffer(scale * codes)  # a visual token enters as its frozen centroid
         self.read_code = nn.Linear(width, width)
-        self.standardise = Standardise(features)
+        self.side = math.isqrt(config.seen_cells)  # of the grid that captioning reads
+        self.standardise = Standardise(coarser(features, self.side))
         self.read_feature = nn.Linear(features.shape[2], width)
         self.masked_word = _embedding(width)
         self.masked_cell = _embedding(width)
@@ -88,17 +91,17 @@ class UnifiedTransformer(nn.Module):
 
         Returns what becomes of the image and of the joined text, and that text's ids.
         """
-        words, _, _ = join(text)
-        x = self.norm_in(torch.cat([image, self.embed_text(text)], dim=1))  # (B, T, D)
+        words, position, segment = join(text)
+        x = torch.cat([image, self.embed_text(words, position, segment)], dim=1)  # (B, T, D)
+        x = self.norm_in(x)
         is_padding = F.pad(words == PAD, (image.shape[1], 0))  # (B, T)
         barred = torch.where(is_padding[:, None, None], -math.inf, 0.0)
         for layer in self.blocks:
             x = layer(x, barred)
         return x[:, : image.shape[1]], x[:, image.shape[1] :], words
 
-    def embed_text(self, text: Tensor) -> Tensor:
-        """Captions (B, N, L) -> (B, any, D), joined by [SEP]."""
-        words, position, segment = join(text)
+    def embed_text(self, words: Tensor, position: Tensor, segment: Tensor) -> Tensor:
+        """Joined captions (B, any) -> (B, any, D)."""
         x = F.embedding(words.clamp(min=0), self.words)
         x = torch.where(words[..., None] == MASK, self.masked_word, x)
         x = x + caption_sums(x, words, segment)
@@ -112,13 +115,13 @@ class UnifiedTransformer(nn.Module):
 
     def embed_features(self, features: Tensor) -> Tensor:
         """Grid features (B, 64, F) -> (B, seen cells, D)."""
-        side = math.isqrt(self.config.seen_cells)
-        x = coarser(self.standardise(features), side)
+        x = self.standardise(coarser(features, self.side))
         # Not in the paper, and 0 unless it is asked for: the same channels go in every cell.
         x = x * F.dropout(torch.ones_like(x[:, :1]), self.config.feature_dropout, self.training)
         x = F.normalize(self.read_feature(x), dim=2)
-        pooled = x.shape[1] - side**2  # SigLIP has a token for the whole photo, which has no place
-        return x + F.pad(self.places(side), (0, 0, pooled, 0))
+        places = self.places(self.side)
+        pooled = x.shape[1] - len(places)  # SigLIP's token for the whole photo has no place
+        return x + F.pad(places, (0, 0, pooled, 0))
 
     def places(self, side: int) -> Tensor:
         """Where each cell of a side x side grid is, by its row and its column: (side * side, D)."""
@@ -140,6 +143,7 @@ class Layer(nn.Module):
         self.up = nn.Linear(width, _MLP_RATIO * width)
         self.down = nn.Linear(_MLP_RATIO * width, width)
         self.dropout = nn.Dropout(config.dropout)
+        self.nearness = Nearness(config.heads)  # not in the paper
 
     def forward(self, x: Tensor, barred: Tensor) -> Tensor:
         """`barred` is -inf at the tokens that none may look at."""
@@ -148,7 +152,8 @@ class Layer(nn.Module):
 
         # softmax(Q K' / sqrt(d)) V
         scores = (query / math.sqrt(key.shape[3])) @ key.mT  # (B, heads, T, T)
-        attended = (scores + barred.to(scores.dtype)).softmax(3) @ value
+        scores = scores + self.nearness(x.shape[1]) + barred
+        attended = scores.softmax(3) @ value
         x = x + self.dropout(self.mix(attended.transpose(1, 2).flatten(2)))
 
         hidden = F.gelu(self.up(self.norm2(x)))
@@ -173,14 +178,17 @@ def join(text: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return tokens, position, segment
 
 
-def random_mask(tokens: Tensor, at_least: float = 0.0, among: Tensor | None = None) -> Tensor:
+def random_mask(
+    tokens: Tensor, at_least: float = 0.0, among: Tensor | None = None, skew: float = 1.0
+) -> Tensor:
     """Choose what to hide: in each row a share drawn from U[0, 1], at least one token.
 
     Decoding starts fully masked and ends unmasked, so training must see every share between.
-    `among` says which tokens may be hidden, if not all.
+    `among` says which tokens may be hidden, if not all. A `skew` above 1 favours large shares.
     """
     among = torch.ones_like(tokens, dtype=torch.bool) if among is None else among
-    share = torch.rand(*tokens.shape[:-1], 1, device=tokens.device).clamp(min=at_least)
+    uniform = torch.rand(*tokens.shape[:-1], 1, device=tokens.device)
+    share = (uniform ** (1 / skew)).clamp(min=at_least)
     count = (share * among.sum(-1, keepdim=True)).ceil().clamp(min=1)
     lots = torch.rand(tokens.shape, device=tokens.device).masked_fill(~among, math.inf)
     rank = lots.argsort(dim=-1).argsort(dim=-1)
@@ -230,7 +238,7 @@ def painting_loss(model: Model, cells: Tensor, text: Tensor, config: Config) -> 
     unprompted = torch.rand(len(text), 1, 1, device=text.device) < _UNPROMPTED
     prompt = text[:, :count].masked_fill(unprompted, PAD)
 
-    hidden = random_mask(cells, LEAST_CELLS)
+    hidden = random_mask(cells, skew=CELL_SKEW)  # the paper's is 1
     logits = model(cells.masked_fill(hidden, MASK), prompt).float()  # (M, V)
     return F.cross_entropy(logits, cells[hidden], label_smoothing=config.smoothing)
 
@@ -246,6 +254,22 @@ def caption_sums(x: Tensor, words: Tensor, segment: Tensor) -> Tensor:
     is_in_caption = segment[:, :, None] == segment[:, None]  # (B, T, T)
     is_word = words[:, None] >= len(SPECIAL)
     return F.normalize((is_in_caption & is_word).to(x.dtype) @ x, dim=2)
+
+
+class Nearness(nn.Module):
+    """Each head's liking for the token so many places away (Raffel et al. 2020): (heads, T, T).
+
+    From positions alone, it takes long to learn which word is next, or which cell is above.
+    """
+
+    def __init__(self, heads: int) -> None:
+        super().__init__()
+        self.liking = nn.Parameter(torch.zeros(heads, 2 * _REACH + 1))
+
+    def forward(self, tokens: int) -> Tensor:
+        place = torch.arange(tokens, device=self.liking.device)
+        offset = (place[:, None] - place).clamp(-_REACH, _REACH)
+        return _LIKING_GAIN * self.liking[:, offset + _REACH]
 
 
 class Standardise(nn.Module):
@@ -265,9 +289,10 @@ class Standardise(nn.Module):
 
 
 def coarser(features: Tensor, side: int) -> Tensor:
-    """Average the 8x8 cells down to side x side. A token before them stays as it is."""
-    pooled, cells = features.tensor_split([-CELLS], dim=1)
-    grid = cells.mT.unflatten(2, (GRID, GRID))  # (B, F, 8, 8)
+    """Average a square grid of cells down to side x side. A token before them stays as it is."""
+    given = math.isqrt(features.shape[1])
+    pooled, cells = features.tensor_split([-(given**2)], dim=1)
+    grid = cells.mT.unflatten(2, (given, given))  # (B, F, given, given)
     cells = F.adaptive_avg_pool2d(grid, side).flatten(2).mT
     return torch.cat([pooled, cells], dim=1)
 
@@ -293,6 +318,6 @@ reduce = pca
 
 __all__ = [
     "UnifiedTransformer", "Layer", "Model", "join", "random_mask", "unlikelihood",
-    "captioning_loss", "painting_loss", "coarser", "caption_sums", "Standardise",
+    "captioning_loss", "painting_loss", "coarser", "caption_sums", "Standardise", "Nearness",
     "pca", "Block", "Cache", "Transformer", "caption_losses", "paint_loss", "reduce",
 ]  # fmt: skip

@@ -73,9 +73,11 @@ def _is_word_or_piece(vocabulary: Vocabulary) -> Tensor:
 _ON_SCENES: dict[str, Row] = {
     "the length first": (_padding_predicted(), {}),
     "a caption's sum": ({"model.caption_sums": lambda *_: 0}, {}),
+    "a liking for near tokens": ({"model.Nearness.forward": lambda *_: 0}, {}),
     "standardised features": ({"model.Standardise.forward": lambda _, x: x}, {}),
     "a coarser grid": ({}, {"seen_cells": 64}),
     "half of the steps with no history": ({"model.NO_HISTORY": 1 / CAPTIONS}, {}),
+    "mostly hidden pictures": ({"model.CELL_SKEW": 1.0}, {}),
     "Muon": ({}, {"optimizer": "adamw"}),
 }
 _PIECES = {"train.learn_words": older.learn_words, "text.Vocabulary.is_word": _is_word_or_piece}

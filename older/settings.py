@@ -44,7 +44,7 @@ TODAY: dict[str, Any] = {
     "history": "whole",
     "spared_words": 0,
     "standardise": "yes",
-    "cell_masking": "uniform",
+    "cell_masking": "cosine",  # the nearer of the two to model.CELL_SKEW
     "cell_sharing": 0.0,
     "format_1": False,
 }

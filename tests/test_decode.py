@@ -41,6 +41,7 @@ class Script:
     """Says `tokens`, with the logit `sureness` at each place, and remembers what it was shown."""
 
     lengths = torch.tensor([8, 7, 6, 5, 4, 3, 2, 1])
+    side = 8
 
     def __init__(self, tokens, sureness):
         one_hot = F.one_hot(torch.tensor(tokens), WORDS)

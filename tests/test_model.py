@@ -6,10 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from config import CELLS, MASK, PAD, PRESETS, SEP, UNK
+from config import CELLS, GRID, MASK, PAD, PRESETS, SEP, UNK
 from console import InputError
 from model import (
+    CELL_SKEW,
     Layer,
+    Nearness,
     Standardise,
     UnifiedTransformer,
     caption_sums,
@@ -185,12 +187,31 @@ def test_a_blank_knows_how_long_its_caption_is():
     assert differs(short, long[:3]).all()
 
 
+def test_a_heads_liking_depends_on_the_offset_alone_and_is_one_for_all_that_are_far():
+    nearness = Nearness(heads=2)
+    nearness.liking.data.normal_()
+    liking = nearness(40)
+    assert liking[:, 1:, 1:].equal(liking[:, :-1, :-1])
+    assert len(liking[0, 20, 20 - GRID - 1 : 20 + GRID + 2].unique()) == 2 * GRID + 3
+    assert len(liking[0, 0, 20:].unique()) == 1
+
+
+def test_a_head_that_likes_the_token_before_reads_just_that_one():
+    layer = Layer(CONFIG).eval()
+    liking = layer.nearness.liking.data
+    liking[:, liking.shape[1] // 2 + 1] = 10
+    x = torch.randn(1, 6, WIDTH)
+    changed = torch.cat([x[:, :2], torch.randn(1, 1, WIDTH), x[:, 3:]], dim=1)
+    after, before = (layer(each, torch.zeros(()))[0] for each in (changed, x))
+    assert differs(after, before).tolist()[1:] == [False, True, True, False, False]
+
+
 def test_a_word_knows_its_position_its_caption_and_the_other_words_of_that_caption():
     model, *_ = make()
-    (x,) = model.embed_text(captions([5, 5], [5, 5]))
+    (x,) = model.embed_text(*join(captions([5, 5], [5, 5])))
     torch.testing.assert_close(x[1] - x[0], model.position[1] - model.position[0])
     torch.testing.assert_close(x[3] - x[0], model.segment[1] - model.segment[2])
-    (changed,) = model.embed_text(captions([5, 5], [5, 6]))
+    (changed,) = model.embed_text(*join(captions([5, 5], [5, 6])))
     assert differs(changed, x).tolist() == [False] * 3 + [True] * 3
 
 
@@ -264,6 +285,13 @@ def test_the_share_is_of_the_tokens_that_may_be_hidden():
     assert not hidden[~among].any()
     assert hidden.sum(1).bincount().tolist() == pytest.approx([0] + [2000] * 4, rel=0.08)
     assert not random_mask(torch.zeros(5, 8), among=torch.zeros(5, 8, dtype=torch.bool)).any()
+
+
+@pytest.mark.parametrize("skew", [1, 2, 3])
+def test_with_a_skew_a_share_below_s_has_the_probability_s_to_that_power(skew):
+    counts = random_mask(torch.zeros(20_000, 4), skew=skew).sum(1)
+    at_most = [(counts <= count).float().mean().item() for count in (1, 2, 3)]
+    assert at_most == pytest.approx([0.25**skew, 0.5**skew, 0.75**skew], abs=0.012)
 
 
 # Captioning
@@ -382,11 +410,11 @@ def test_painting_predicts_just_the_cells_that_it_hides(config):
     assert spy.logits.grad.argmin(1).equal(cells[hidden])
 
 
-def test_painting_hides_half_of_the_cells_on_average_and_six_at_least():
+def test_painting_hides_the_share_that_its_skew_gives():
+    """The mean of U[0, 1] ** (1 / s) is s / (s + 1)."""
     cells = torch.zeros(2000, CELLS, dtype=torch.long)
     shown = shown_by(painting_loss, cells, captions([3]).expand(2000, -1, -1)).image
-    assert (shown == MASK).float().mean() == pytest.approx(0.51, abs=0.025)
-    assert (shown == MASK).sum(1).min() == 6
+    assert (shown == MASK).float().mean() == pytest.approx(CELL_SKEW / (CELL_SKEW + 1), abs=0.025)
 
 
 @pytest.mark.parametrize("most", [1, 5])

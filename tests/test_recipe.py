@@ -12,6 +12,7 @@ import train
 from config import Config
 from data import load_dataset
 from features import cached, extract
+from model import coarser
 from run_folder import load_run
 
 
@@ -147,8 +148,8 @@ def test_sampling_gets_the_ema_and_the_discriminator_waits_for_the_warm_up(run, 
 
 
 def test_a_new_run_standardises_each_channel_by_its_training_photos(run, examples):
-    features = cached(examples.files, "features")
     model = run.transformer
+    features = coarser(cached(examples.files, "features"), model.side)
     spread, mean = torch.std_mean(model.standardise(features), dim=0, correction=0)
     assert mean.abs().max() < 1e-3
     assert 0.7 < spread.median() <= spread.max() < 1

@@ -206,7 +206,7 @@ def test_a_run_that_a_program_gives_the_older_model_is_saved_as_an_older_run(tin
         (["--bert", "minilm"], "--bert has no effect"),
         (["--seed", 1, "--seed", 2], "the earlier --seed has no effect"),
         (["--seen-cells", 15], "read as 3 x 3"),
-        (["--cell-masking", "cosine"], "the model of release 0.2"),
+        (["--cell-masking", "uniform"], "the model of release 0.2"),
     ],
 )
 def test_a_setting_that_does_not_act_as_given_gets_a_note(cli, flags, said):
