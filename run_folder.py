@@ -124,7 +124,7 @@ def _as_type(tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor
     return {name: x.to(dtype) if x.is_floating_point() else x for name, x in tensors.items()}
 
 
-def _read_metadata(path: Path) -> dict[str, str]:
+def read_metadata(path: Path) -> dict[str, str]:
     with safe_open(path, "pt") as file:
         return file.metadata() or {}
 
@@ -219,7 +219,7 @@ def load_run(folder: str | Path = SHIPPED, device: str | None = None) -> Run:
         transformer = _empty_transformer(config, words, codes, feature_size)
         transformer.load_state_dict(read_tensors(path))
         # Format 1 has no mark, but a layer norm's bias is zero only until the first step.
-        untrained = "untrained" in _read_metadata(path) or not transformer.norm_in.bias.any()
+        untrained = "untrained" in read_metadata(path) or not transformer.norm_in.bias.any()
     transformer.to(where).eval()
 
     generator = None
@@ -298,7 +298,7 @@ class Checkpoint:
                     holder.load_state_dict(holder.state_dict() | {"state": states[part]})
                 else:
                     holder.load_state_dict(states[part][0])
-            metadata = _read_metadata(self.checkpoint)
+            metadata = read_metadata(self.checkpoint)
             self.step = int(metadata["step"])
             self.log = metadata["log"]
         note(f"{self.name}: {self.step} of {self.steps} steps were already done")

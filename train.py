@@ -40,6 +40,7 @@ from run_folder import (
     write_config,
 )
 from start import inherit, learn_words, untrained_transformer
+from tuning import end_with_best, save_if_best
 
 _BETAS = (0.9, 0.98)  # Adam's usual ones for a Transformer
 _GAN_BETAS = (0.0, 0.99)  # no momentum, since each player's target keeps moving
@@ -60,10 +61,6 @@ class Examples:
     files: list[Path]  # each photo's cached features and pixels
     captions: list[list[list[int]]]  # each photo's captions, as token ids
     cells: Tensor  # (photos, 64) visual tokens
-
-    def count(self, task: str) -> int:
-        """How many there are to learn `task` from. A recipe may have more for one direction."""
-        return len(self.files)
 
     def features(self, indices: list[int]) -> Tensor:
         return cached([self.files[i] for i in indices], "features")
@@ -139,7 +136,16 @@ def task_losses(
         return {"caption": likelihood, "unlikelihood": config.unlikelihood * unlikelihood}
 
 
-def train_transformer(run: Run, train: Examples, val: Examples, compile: bool = False) -> None:
+def train_transformer(
+    run: Run,
+    train: Examples,
+    val: Examples,
+    compile: bool = False,
+    *,
+    to_paint: Examples | None = None,
+    keep_best: bool = False,
+) -> None:
+    """Both directions learn from `train`, unless painting has examples of its own."""
     config = run.config
     model = run.transformer
     optimizers = make_optimizers(model, config)
@@ -149,16 +155,18 @@ def train_transformer(run: Run, train: Examples, val: Examples, compile: bool = 
     checkpoint.restore()
     network = parallel(model, compile, find_unused_parameters=True)  # a direction leaves some idle
     tasks = tasks_in_turn(config)
+    interval = max(_VALIDATIONS, checkpoint.steps // _VALIDATIONS)
 
     for step in checkpoint.steps_left():
         seed_step(config.seed, step)
         model.train()
         task = tasks[step % len(tasks)]
+        examples = (to_paint or train) if task == "t2i" else train
         batches = range(step * config.accumulate, (step + 1) * config.accumulate)
         for batch in batches:
-            indices = batch_indices(train.count(task), config.batch_size, batch, config.seed)
+            indices = batch_indices(len(examples.captions), config.batch_size, batch, config.seed)
             with exchanging(network, now=batch == batches[-1]):
-                losses = task_losses(network, run, train, indices, task)
+                losses = task_losses(network, run, examples, indices, task)
                 checkpoint.record(losses)
                 loss = _total(losses) / config.accumulate
                 loss.backward()
@@ -170,9 +178,14 @@ def train_transformer(run: Run, train: Examples, val: Examples, compile: bool = 
             optimizer.step()
         model.zero_grad()
 
-        if val.files and (step + 1) % max(_VALIDATIONS, checkpoint.steps // _VALIDATIONS) == 0:
-            _validate(run, val, sorted(set(tasks)), checkpoint.record)
+        done = step + 1
+        if val.files and (done % interval == 0 or keep_best and done == checkpoint.steps):
+            val_loss = _validate(run, val, sorted(set(tasks)), checkpoint.record)
+            if keep_best:
+                save_if_best(run, val_loss, done)
         checkpoint.end_step()
+    if val.files and keep_best:
+        end_with_best(run, checkpoint.steps, len(val.files))
     model.eval()
     run.untrained = False
 
@@ -216,14 +229,18 @@ def make_optimizers(model: nn.Module, config: Config) -> dict[str, torch.optim.O
 
 
 @torch.no_grad()
-def _validate(run: Run, val: Examples, tasks: list[str], record: Callable[[dict], None]) -> None:
+def _validate(run: Run, val: Examples, tasks: list[str], record: Callable[[dict], None]) -> float:
+    """Record each direction's likelihood, and return the sum of every loss."""
     run.transformer.eval()
+    total = 0.0
     torch.manual_seed(0)  # the same masks every time, so that the curve shows the model alone
     for task, batch in itertools.product(tasks, range(_VALIDATION_BATCHES)):
         indices = batch_indices(len(val.files), _VALIDATION_BATCH_SIZE, batch, seed=0)
         losses = task_losses(run.transformer, run, val, indices, task)
+        total += float(_total(losses))
         losses.pop("unlikelihood", None)
         record({f"val_{name}": loss for name, loss in losses.items()})
+    return total
 
 
 # 4. The GAN
@@ -313,7 +330,8 @@ def main() -> None:
             require_empty(folder, "name another --out")
         # Each stage skips what the folder or the cache already holds.
         run, train, val = prepare(folder, config, dataset, device)
-        train_transformer(run, train, val, args.compile)
+        is_tuning = bool(config.init) and not config.is_older
+        train_transformer(run, train, val, args.compile, keep_best=is_tuning)
         if config.task != "i2t" and config.gan_steps:
             train_gan(run, train, args.compile)
 

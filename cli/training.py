@@ -64,7 +64,7 @@ def plan(args: argparse.Namespace) -> tuple[Path, Config, Dataset]:
         parent.require_trained()
         if args.preset:
             note("--preset sets only the number of steps with --init: the rest is that run's")
-        kept = INHERITED if parent.config.is_older else (*INHERITED, *older.TODAY)
+        kept = INHERITED if parent.config.is_older else (*INHERITED, *older.TODAY, "seen_cells")
         _require_kept(parent.folder, parent.config, given, set(kept))
         if parent.config.is_older:
             preset = Config(**older.PRESETS[args.preset or ("laptop" if args.data else "scenes")])
