@@ -5,6 +5,7 @@ closes most of the gap. What is left is added back as noise, drawn from real pai
 features scatter about their texts as real ones do.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -34,12 +35,16 @@ class TextToPhoto:
         return TextToPhoto(texts.mean(0), photos.mean(0), matrix, residuals)
 
     def expected(self, texts: Tensor) -> Tensor:
+        """Text vectors (B, F) -> pooled features (B, F)."""
         return self.photo_mean + (F.normalize(texts) - self.text_mean) @ self.matrix
 
-    def imagine(self, texts: Tensor) -> Tensor:
-        """Text vectors (B, F) -> pooled features (B, F), different at each call."""
-        drawn = torch.randint(len(self.residuals), (len(texts),))
-        return self.expected(texts) + self.residuals[drawn]
+    def noise(self, count: int) -> Tensor:
+        """What a photo adds to what is expected of it, (count, F), different at each call.
+
+        It blends two residuals: a long run could learn each single one, and take it away.
+        """
+        first, second = self.residuals[torch.randint(len(self.residuals), (2, count))]
+        return (first + second) / math.sqrt(2)
 
 
 def _ridge(x: Tensor, y: Tensor, strength: float) -> tuple[Tensor, Tensor]:

@@ -1,142 +1,96 @@
-"""Train a model to ship, and its baseline. Run it again, and it goes on where it stopped.
+"""Train the shipped model and its baseline. Run it again, and it goes on where it stopped.
 
 python -m recipes.shipped DATA    DATA holds flickr8k/, everyday/ and captions/
 
 One trunk learns both directions with no unlikelihood, from real photos and from imagined ones (see
-imagined.py). The model and its baseline then branch from it, and differ in that loss alone. All
-three are trained by train.py's own loop. The GAN needs only the trunk's visual tokens, so
-`--stage generator` can run on another core as soon as the trunk has begun.
+imagined.py), and from each caption on its own. The model and its baseline then branch from it, read
+whole sets of captions, and differ in that loss alone. All three are trained by train.py's own loop.
+The GAN needs only the trunk's visual tokens, so `--stage generator` can run on another core as soon
+as the trunk has begun.
 """
 
-import json
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 import train
 from config import PRESETS, Config
 from console import Parser, choose_device, command
-from data import Photo, load_dataset
-from features import cached, extract
-from recipes.imagined import TextToPhoto
-from recipes.text_vectors import text_vectors
+from data import Photo
+from features import extract
+from recipes.examples import to_caption, to_paint
+from recipes.sources import Sources
 from run_folder import Run, has_begun, load_run, save_run, write_config
 
 TRUNK = replace(
     PRESETS["laptop"],
+    data="flickr8k",  # these two are for the record alone
+    more_data=("everyday", "captions"),
     backbone="siglip",
+    clusters=2048,
     words=4000,
-    layers=4,
-    seen_cells=4,
+    layers=5,
+    heads=6,
+    seen_cells=1,
+    smoothing=0.0,
     unlikelihood=0.0,
-    batch_size=64,
-    paint_every=6,
     transformer_steps=30_000,
-    gan_steps=30_000,
+    paint_every=12,
+    batch_size=64,
+    accumulate=2,
+    learning_rate=2e-3,
+    weight_decay=0.1,
+    gan_width=24,
+    gan_steps=20_000,
 )
 BRANCHES = {"model": 1.75, "baseline": 0.0}  # the weight of unlikelihood in each
-_BRANCH_SHARE = 0.2  # of the trunk's steps
+_BRANCH_SHARE = 0.12  # of the trunk's steps
 _BRANCH_RATE = 0.3  # of the trunk's learning rate
-_HELD_OUT = 200  # everyday photos with five captions, beside its own 60, to tune on
-_FLICKR_PAIRS = 2500  # with everyday's, enough to fit the map from texts to photos
-_CELLS_SHOWN = 0.5  # of real photos, so that having cells does not mark a photo out as real
+_COCO_SETS = 2  # times as often as other photos: COCO is most like what people photograph
 
 
-@dataclass
-class WithImagined(train.Examples):
-    """The real photos, and after them in `captions`, the sets that have no photo."""
-
-    texts: Tensor  # (imagined, F)
-    maps: dict[bool, TextToPhoto]  # for lone captions, and for sets
-    average: Tensor  # (1 + 64, F): what stands in for cells that a photo does not have
-
-    def count(self, task: str) -> int:
-        return len(self.captions) if task == "i2t" else len(self.files)
-
-    def features(self, indices: list[int]) -> Tensor:
-        features = self.average.repeat(len(indices), 1, 1)
-        for row, index in enumerate(indices):
-            if index >= len(self.files):
-                text = self.texts[index - len(self.files)]
-                is_set = len(self.captions[index]) > 1
-                features[row, 0] = self.maps[is_set].imagine(text[None])[0]
-            else:
-                shown = slice(None) if torch.rand(()) < _CELLS_SHOWN else slice(1)
-                features[row, shown] = super().features([index])[0, shown]
-        return features
-
-
-@dataclass
-class Sources:
-    flickr: list[Photo]
-    everyday: list[Photo]
-    val: list[Photo]
-    unseen: list[Photo]  # captions alone
-
-    @staticmethod
-    def read(data: Path) -> "Sources":
-        flickr = load_dataset(Config(data=str(data / "flickr8k")))
-        everyday = load_dataset(Config(data=str(data / "everyday")))
-        held_out = [photo for photo in everyday["train"] if len(photo.captions) > 1][:_HELD_OUT]
-        rest = [photo for photo in everyday["train"] if photo not in held_out]
-        val = [*held_out, *everyday["val"], *everyday["test"]]
-        files = sorted((data / "captions").glob("*.jsonl"))
-        records = [json.loads(line) for file in files for line in file.read_bytes().splitlines()]
-        unseen = [Photo(str(record["id"]), record["captions"]) for record in records]
-        return Sources(flickr["train"], rest, val, unseen)
-
-
-def _fit_map(photos: list[Photo], captions: slice, run: Run) -> TextToPhoto:
-    photos, files = extract(photos, run.config, run.device)
-    pooled = torch.cat([cached([file], "features")[:, 0].clone() for file in files])
-    texts = text_vectors([" ".join(photo.captions[captions]) for photo in photos])
-    return TextToPhoto.fit(texts, pooled)
-
-
-def _with_imagined(run: Run, real: train.Examples, sources: Sources) -> WithImagined:
-    sets = [photo for photo in sources.everyday if len(photo.captions) > 1]
-    maps = {
-        False: _fit_map(sources.everyday, slice(1), run),
-        True: _fit_map(sets + sources.flickr[:_FLICKR_PAIRS], slice(None), run),
-    }
-    texts = text_vectors([" ".join(photo.captions) for photo in sources.unseen])
-    unseen = [[run.vocabulary.encode(text) for text in photo.captions] for photo in sources.unseen]
-    average = run.transformer.standardise.mean.cpu()
-    return WithImagined(real.files, real.captions + unseen, real.cells, texts, maps, average)
-
-
-def _prepare(
-    folder: Path, config: Config, sources: Sources, device: torch.device
-) -> tuple[Run, train.Examples, train.Examples]:
+def begin(folder: Path, config: Config, sources: Sources, device: torch.device) -> Run:
     """As `train.prepare`, but the words and lengths are also those of the captions alone."""
-    photos, files = extract(sources.flickr + sources.everyday, config, device)
-    write_config(folder, config)
     if not has_begun(folder):
+        photos, files = extract(sources.real, config, device)
         train.start_run(folder, config, photos + sources.unseen, files, device)
-    run = load_run(folder, str(device))
-    val = train.tokenize(run, *extract(sources.val, config, device))
-    return run, train.tokenize(run, photos, files), val
+    write_config(folder, config)
+    return load_run(folder, str(device))
 
 
-def train_transformers(out: Path, trunk: Config, sources: Sources, device: torch.device) -> None:
-    branch = replace(
-        trunk,
-        init=str((out / "trunk").absolute()),
-        seed=trunk.seed + 1,  # or it would see the trunk's first batches again
-        transformer_steps=round(_BRANCH_SHARE * trunk.transformer_steps),
-        learning_rate=_BRANCH_RATE * trunk.learning_rate,
+def train_transformer(run: Run, sources: Sources) -> None:
+    examples = to_caption(run, sources)
+    if run.config.init:
+        times = [_times_read(photo) for photo in sources.real + sources.unseen]
+        examples = examples.repeated(times)
+    else:
+        examples = examples.one_by_one()
+    val = train.tokenize(run, *extract(sources.val, run.config, run.device))
+    train.train_transformer(run, examples, val, to_paint=to_paint(run, sources))
+
+
+def _times_read(photo: Photo) -> int:
+    return _COCO_SETS if photo.source == "coco" and len(photo.captions) > 1 else 1
+
+
+def branch(trunk: Run, unlikelihood: float) -> Config:
+    config = trunk.config
+    return replace(
+        config,
+        init=str(trunk.folder.absolute()),
+        seed=config.seed + 1,  # or it would see the trunk's first paintings again
+        unlikelihood=unlikelihood,
+        transformer_steps=round(_BRANCH_SHARE * config.transformer_steps),
+        learning_rate=_BRANCH_RATE * config.learning_rate,
     )
-    configs = {name: replace(branch, unlikelihood=weight) for name, weight in BRANCHES.items()}
-    for name, config in ({"trunk": trunk} | configs).items():
-        run, real, val = _prepare(out / name, config, sources, device)
-        train.train_transformer(run, _with_imagined(run, real, sources), val)
 
 
-def train_generator(out: Path, trunk: Config, sources: Sources, device: torch.device) -> None:
-    run, real, _ = _prepare(out / "trunk", trunk, sources, device)
-    train.train_gan(run, real)
+def train_transformers(trunk: Run, sources: Sources) -> None:
+    train_transformer(trunk, sources)
+    for name, weight in BRANCHES.items():
+        run = begin(trunk.folder.with_name(name), branch(trunk, weight), sources, trunk.device)
+        train_transformer(run, sources)
 
 
 def export(out: Path) -> None:
@@ -156,13 +110,12 @@ def main() -> None:
     add("--out", type=Path, default=Path("runs/shipped"), help="(default: runs/shipped)")
     add("--stage", choices=("transformers", "generator"), help="(default: both, and the export)")
     args = parser.parse_args()
-    device = choose_device(args.device)
     sources = Sources.read(args.data)
-    trunk = replace(TRUNK, data="flickr8k", more_data=("everyday",))  # for the record alone
+    trunk = begin(args.out / "trunk", TRUNK, sources, choose_device(args.device))
     if args.stage != "generator":
-        train_transformers(args.out, trunk, sources, device)
+        train_transformers(trunk, sources)
     if args.stage != "transformers":
-        train_generator(args.out, trunk, sources, device)
+        train.train_gan(trunk, to_paint(trunk, sources))
     if not args.stage:
         export(args.out)
 

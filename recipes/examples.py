@@ -1,0 +1,122 @@
+"""What the shipped model learns from: real photos, their mirror images, and imagined photos."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import train
+from config import CELLS, GRID
+from data import Photo
+from features import cached, extract
+from files.cache import is_whole, write_tensors
+from model import coarser
+from recipes.imagined import TextToPhoto
+from recipes.sources import Sources
+from recipes.text_vectors import text_vectors
+from run_folder import Run
+
+_LONGEST = 14  # words: a batch costs what its longest caption does, and we write about ten
+_FLICKR_PAIRS = 2500  # with everyday's, enough to fit the map from texts to photos
+_CELLS_SHOWN = 0.5  # of real photos, so that having cells does not mark a photo out as real
+_REAL_NOISE = 0.5  # of an imagined photo's: with none, a real one's captions are learned by heart
+_OTHER_SIDE = {"left": "right", "right": "left"}
+
+
+# Captioning
+
+
+@dataclass
+class ToCaption(train.Examples):
+    """Real and imagined photos together. Example i has `captions[i]`, and is of `photo[i]`."""
+
+    photo: Tensor  # (examples,)
+    pooled: Tensor  # (photos, F): a real photo's, or what is expected of an imagined one
+    is_set: Tensor  # (photos,): whether it has several captions
+    maps: dict[bool, TextToPhoto]  # by that
+    grids: Tensor  # (real photos + 1, seen cells, F). The last is the mean, for photos with none
+
+    def features(self, indices: list[int]) -> Tensor:
+        photo = self.photo[indices]
+        is_real = photo < len(self.files)
+        of_sets, of_lone = (self.maps[kind].noise(len(photo)) for kind in (True, False))
+        noise = torch.where(self.is_set[photo, None], of_sets, of_lone)
+        pooled = self.pooled[photo] + torch.where(is_real[:, None], _REAL_NOISE, 1.0) * noise
+        has_cells = is_real & (torch.rand(len(photo)) < _CELLS_SHOWN)
+        return torch.cat([pooled[:, None], self.grids[torch.where(has_cells, photo, -1)]], dim=1)
+
+    def one_by_one(self) -> "ToCaption":
+        """Each caption on its own. With no history to read, a step takes under half the time."""
+        counts = torch.tensor([len(captions) for captions in self.captions])
+        alone = [[caption] for captions in self.captions for caption in captions]
+        return replace(self, captions=alone, photo=self.photo.repeat_interleave(counts))
+
+    def repeated(self, times: list[int]) -> "ToCaption":
+        """Each photo's examples, as many times as `times` says of that photo."""
+        rows = torch.repeat_interleave(torch.tensor(times)[self.photo])
+        captions = [self.captions[row] for row in rows.tolist()]
+        return replace(self, captions=captions, photo=self.photo[rows])
+
+
+def to_caption(run: Run, sources: Sources) -> ToCaption:
+    """An example for each photo of `sources.real + sources.unseen` that has a short caption."""
+    real, files = extract(sources.real, run.config, run.device)
+    seen = torch.cat([coarser(cached([file], "features"), run.transformer.side) for file in files])
+    mean = run.transformer.standardise.mean.cpu()
+    grids = torch.cat([seen, mean[None]])[:, 1:]
+
+    sets = [photo for photo in sources.everyday if len(photo.captions) > 1]
+    maps = {
+        False: _fit_map(run, sources.everyday, slice(1)),
+        True: _fit_map(run, sets + sources.flickr[:_FLICKR_PAIRS], slice(None)),
+    }
+    photos = real + sources.unseen
+    is_set = torch.tensor([len(photo.captions) > 1 for photo in photos])
+    texts = text_vectors([" ".join(photo.captions) for photo in sources.unseen])
+    of_sets, of_lone = (maps[kind].expected(texts) for kind in (True, False))
+    pooled = torch.cat([seen[:, 0], torch.where(is_set[len(real) :, None], of_sets, of_lone)])
+
+    short = [_short_captions(run, photo) for photo in photos]
+    kept = [index for index, captions in enumerate(short) if captions]
+    captions = [short[index] for index in kept]
+    no_tokens = torch.empty(0, CELLS)
+    return ToCaption(files, captions, no_tokens, torch.tensor(kept), pooled, is_set, maps, grids)
+
+
+def _fit_map(run: Run, photos: list[Photo], captions: slice) -> TextToPhoto:
+    photos, files = extract(photos, run.config, run.device)
+    pooled = torch.cat([cached([file], "features")[:, 0].clone() for file in files])
+    texts = text_vectors([" ".join(photo.captions[captions]) for photo in photos])
+    return TextToPhoto.fit(texts, pooled)
+
+
+def _short_captions(run: Run, photo: Photo) -> list[list[int]]:
+    encoded = map(run.vocabulary.encode, photo.captions)
+    return [caption for caption in encoded if 0 < len(caption) <= _LONGEST]
+
+
+# Painting
+
+
+def to_paint(run: Run, sources: Sources) -> train.Examples:
+    """The real photos, and each one's mirror image."""
+    photos, files = extract(sources.real, run.config, run.device)
+    mirrored = [Photo(photo.name, list(map(swap_sides, photo.captions))) for photo in photos]
+    return train.tokenize(run, photos + mirrored, files + list(map(mirror, files)))
+
+
+def swap_sides(caption: str) -> str:
+    return re.sub(r"\b(left|right)\b", lambda side: _OTHER_SIDE[side[0]], caption.lower())
+
+
+def mirror(file: Path) -> Path:
+    """A cached photo, flipped. Its cells change places, which spares the backbone a second pass."""
+    flipped = file.with_stem(f"{file.stem}-mirrored")
+    if not is_whole(flipped):
+        features = cached([file], "features")[0]
+        features[-CELLS:] = features[-CELLS:].unflatten(0, (GRID, GRID)).flip(1).flatten(0, 1)
+        pixels = (255 * cached([file], "pixels")[0].flip(2)).round()
+        write_tensors(flipped, {"features": features.half(), "pixels": pixels.byte()})
+    return flipped
