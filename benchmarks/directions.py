@@ -5,14 +5,7 @@ python -m benchmarks.directions
 
 from pathlib import Path
 
-from benchmarks.common import (
-    as_diverse,
-    captioning_steps,
-    plain_captioner,
-    score_table,
-    trained,
-    tuned,
-)
+from benchmarks.common import captioning_steps, plain_captioner, score_table, trained, tuned
 from config import PLAIN, PRESETS
 from console import Parser, command
 from data import load_dataset
@@ -34,13 +27,7 @@ def main() -> None:
     captioning = captioning_steps(preset)
     flags = ["--task", "i2t", "--transformer-steps", captioning]
     baseline = plain_captioner(trained(out / "baseline", *flags, "--unlikelihood", 0))
-    method = plain_captioner(both)
-    sampled = as_diverse(baseline, method, dataset["val"])
-    captioners = {
-        "baseline": baseline,
-        f"baseline at temperature {sampled.config.caption_temperature}": sampled,
-        "unlikelihood": method,
-    }
+    captioners = {"baseline": baseline, "unlikelihood": plain_captioner(both)}
     score_table(captioners, dataset["test"], _CAPTION_KEYS)
 
     flags = ["--task", "t2i", "--transformer-steps", preset.transformer_steps - captioning]
