@@ -24,9 +24,9 @@ def save_if_best(run: Run, loss: float, step: int) -> None:
 
 def end_with_best(run: Run, steps: int, photos: int) -> None:
     """`photos` is the number that were validated on."""
-    if RANK > 0:
-        return
     path = _best_file(run)
+    if RANK > 0 or not path.exists():  # --steps may cut a resumed run short of any validation
+        return
     with reading(path):
         run.transformer.load_state_dict(read_tensors(path))
         step = read_metadata(path)["step"]
