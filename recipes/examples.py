@@ -19,7 +19,7 @@ from recipes.text_vectors import text_vectors
 from run_folder import Run
 
 _LONGEST = 14  # words: a batch costs what its longest caption does, and we write about ten
-_FLICKR_PAIRS = 2500  # with everyday's, enough to fit the map from texts to photos
+_FLICKR_PAIRS = 2000  # with everyday's, enough to fit the map from texts to photos
 _CELLS_SHOWN = 0.5  # of real photos, so that having cells does not mark a photo out as real
 _REAL_NOISE = 0.5  # of an imagined photo's: with none, a real one's captions are learned by heart
 _OTHER_SIDE = {"left": "right", "right": "left"}
@@ -34,15 +34,13 @@ class ToCaption(train.Examples):
 
     photo: Tensor  # (examples,)
     pooled: Tensor  # (photos, F): a real photo's, or what is expected of an imagined one
-    is_set: Tensor  # (photos,): whether it has several captions
-    maps: dict[bool, TextToPhoto]  # by that
+    imagine: TextToPhoto
     grids: Tensor  # (real photos + 1, seen cells, F). The last is the mean, for photos with none
 
     def features(self, indices: list[int]) -> Tensor:
         photo = self.photo[indices]
         is_real = photo < len(self.files)
-        of_sets, of_lone = (self.maps[kind].noise(len(photo)) for kind in (True, False))
-        noise = torch.where(self.is_set[photo, None], of_sets, of_lone)
+        noise = self.imagine.noise(len(photo))
         pooled = self.pooled[photo] + torch.where(is_real[:, None], _REAL_NOISE, 1.0) * noise
         has_cells = is_real & (torch.rand(len(photo)) < _CELLS_SHOWN)
         return torch.cat([pooled[:, None], self.grids[torch.where(has_cells, photo, -1)]], dim=1)
@@ -68,28 +66,24 @@ def to_caption(run: Run, sources: Sources) -> ToCaption:
     grids = torch.cat([seen, mean[None]])[:, 1:]
 
     sets = [photo for photo in sources.everyday if len(photo.captions) > 1]
-    maps = {
-        False: _fit_map(run, sources.everyday, slice(1)),
-        True: _fit_map(run, sets + sources.flickr[:_FLICKR_PAIRS], slice(None)),
-    }
-    photos = real + sources.unseen
-    is_set = torch.tensor([len(photo.captions) > 1 for photo in photos])
-    texts = text_vectors([" ".join(photo.captions) for photo in sources.unseen])
-    of_sets, of_lone = (maps[kind].expected(texts) for kind in (True, False))
-    pooled = torch.cat([seen[:, 0], torch.where(is_set[len(real) :, None], of_sets, of_lone)])
+    imagine = _fit_map(run, sets + sources.flickr[:_FLICKR_PAIRS])
+    pooled = torch.cat([seen[:, 0], imagine.expected(_set_vectors(sources.unseen))])
 
-    short = [_short_captions(run, photo) for photo in photos]
+    short = [_short_captions(run, photo) for photo in real + sources.unseen]
     kept = [index for index, captions in enumerate(short) if captions]
     captions = [short[index] for index in kept]
     no_tokens = torch.empty(0, CELLS)
-    return ToCaption(files, captions, no_tokens, torch.tensor(kept), pooled, is_set, maps, grids)
+    return ToCaption(files, captions, no_tokens, torch.tensor(kept), pooled, imagine, grids)
 
 
-def _fit_map(run: Run, photos: list[Photo], captions: slice) -> TextToPhoto:
+def _fit_map(run: Run, photos: list[Photo]) -> TextToPhoto:
     photos, files = extract(photos, run.config, run.device)
     pooled = torch.cat([cached([file], "features")[:, 0].clone() for file in files])
-    texts = text_vectors([" ".join(photo.captions[captions]) for photo in photos])
-    return TextToPhoto.fit(texts, pooled)
+    return TextToPhoto.fit(_set_vectors(photos), pooled)
+
+
+def _set_vectors(photos: list[Photo]) -> Tensor:
+    return text_vectors([" ".join(photo.captions) for photo in photos])
 
 
 def _short_captions(run: Run, photo: Photo) -> list[list[int]]:

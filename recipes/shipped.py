@@ -30,19 +30,19 @@ TRUNK = replace(
     backbone="siglip",
     clusters=2048,
     words=4000,
-    layers=5,
+    layers=4,
     heads=6,
     seen_cells=1,
     smoothing=0.0,
     unlikelihood=0.0,
-    transformer_steps=20_000,
-    paint_every=12,
-    batch_size=64,
+    transformer_steps=8000,
+    paint_every=6,
+    batch_size=48,
     accumulate=2,
     learning_rate=2e-3,
     weight_decay=0.1,
     gan_width=24,
-    gan_steps=20_000,
+    gan_steps=2500,
 )
 BRANCHES = {"model": 1.75, "baseline": 0.0}  # the weight of unlikelihood in each
 _BRANCH_SHARE = 0.12  # of the trunk's steps
@@ -71,7 +71,7 @@ def train_transformer(run: Run, sources: Sources) -> None:
 
 
 def _times_read(photo: Photo) -> int:
-    return _COCO_SETS if photo.source == "coco" and len(photo.captions) > 1 else 1
+    return _COCO_SETS if photo.source == "coco" else 1
 
 
 def branch(trunk: Run, unlikelihood: float) -> Config:

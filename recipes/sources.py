@@ -8,6 +8,7 @@ from config import Config
 from data import Photo, load_dataset
 
 _HELD_OUT = 200  # everyday photos with five captions, beside its own 60, to tune on
+_MOST_SETS = {"coco": None, "flickr30k": 6000}  # Flickr8k already has many photos of that kind
 
 
 @dataclass
@@ -15,7 +16,7 @@ class Sources:
     flickr: list[Photo]
     everyday: list[Photo]
     val: list[Photo]
-    unseen: list[Photo]  # captions alone; each one's `source` is the name of its file
+    unseen: list[Photo]  # sets of captions alone; each one's `source` is the name of its file
 
     @staticmethod
     def read(data: Path) -> "Sources":
@@ -24,8 +25,9 @@ class Sources:
         held_out = [photo for photo in everyday["train"] if len(photo.captions) > 1][:_HELD_OUT]
         rest = [photo for photo in everyday["train"] if photo not in held_out]
         val = [*held_out, *everyday["val"], *everyday["test"]]
-        files = sorted((data / "captions").glob("*.jsonl"))
-        unseen = [photo for file in files for photo in _without_photos(file)]
+        unseen = []
+        for name, most in _MOST_SETS.items():
+            unseen += _sets_without_photos(data / "captions" / f"{name}.jsonl")[:most]
         return Sources(flickr["train"], rest, val, unseen)
 
     @property
@@ -33,6 +35,8 @@ class Sources:
         return self.flickr + self.everyday
 
 
-def _without_photos(file: Path) -> list[Photo]:
+def _sets_without_photos(file: Path) -> list[Photo]:
+    """Lone captions are left out: one takes as long to imagine a photo for as five do."""
     records = map(json.loads, file.read_bytes().splitlines())
-    return [Photo(str(record["id"]), record["captions"], source=file.stem) for record in records]
+    sets = [record for record in records if len(record["captions"]) > 1]
+    return [Photo(str(record["id"]), record["captions"], source=file.stem) for record in sets]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from safetensors import safe_open
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm import tqdm
 from transformers import AutoTokenizer, SiglipTextModel
 
@@ -43,8 +43,6 @@ def _read_cache() -> dict[str, Tensor]:
 def _fill_cache(texts: list[str]) -> None:
     tokenizer = AutoTokenizer.from_pretrained(_REPOSITORY, revision=COMMITS[_REPOSITORY])
     tower = SiglipTextModel.from_pretrained(_REPOSITORY, revision=COMMITS[_REPOSITORY]).eval()
-    if torch.backends.cpu.get_cpu_capability() == "AVX512":  # other CPUs are slow at integers
-        _round_to_int8(tower.encoder)
     for start in tqdm(range(0, len(texts), _SAVED), "text vectors"):
         chunk = texts[start : start + _SAVED]
         ids = tokenizer(
@@ -54,29 +52,3 @@ def _fill_cache(texts: list[str]) -> None:
         listed = json.dumps(chunk)
         path = _FOLDER / f"{hashlib.sha256(listed.encode()).hexdigest()}.safetensors"
         write_tensors(path, {"vectors": vectors.half()}, {"texts": listed})
-
-
-def _round_to_int8(network: nn.Module) -> None:
-    """Twice as fast, and a vector's cosine with the exact one is 0.998."""
-    for module in list(network.modules()):
-        for name, child in module.named_children():
-            if isinstance(child, nn.Linear):
-                setattr(module, name, _Int8Linear(child))
-
-
-class _Int8Linear(nn.Module):
-    def __init__(self, linear: nn.Linear) -> None:
-        super().__init__()
-        self.weight, self.scale = _as_int8(linear.weight.data)
-        self.bias = linear.bias.data
-
-    def forward(self, x: Tensor) -> Tensor:
-        rows, scale = _as_int8(x.flatten(0, 1))
-        product = torch._int_mm(rows, self.weight.T).float().mul_(scale)
-        return torch.addcmul(self.bias, product, self.scale.T).unflatten(0, x.shape[:2])
-
-
-def _as_int8(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row in whole numbers, and what to multiply it by."""
-    scale = rows.abs().amax(1, keepdim=True) / torch.iinfo(torch.int8).max
-    return (rows / scale).round_().to(torch.int8), scale

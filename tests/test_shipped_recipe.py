@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
 
 import scenes
 import train
@@ -16,7 +15,7 @@ from sample import caption, load_run, paint
 
 pytest.importorskip("transformers")
 
-from recipes import examples, shipped, text_vectors
+from recipes import examples, shipped
 from recipes.sources import Sources
 
 
@@ -28,7 +27,7 @@ def sources(monkeypatch):
 
     monkeypatch.setattr(examples, "text_vectors", made_up)
     photos = [Photo(str(n), scenes.captions_of(n), path=scenes.scene_file(n)) for n in range(12)]
-    unseen = [Photo(str(n), ["a zebra grazes"] * (1 + n % 2), source="coco") for n in range(40)]
+    unseen = [Photo(str(n), ["a zebra grazes"] * 2, source="coco") for n in range(40)]
     unseen.append(Photo("wordy", ["a zebra " * 8]))
     return Sources(photos[:4], photos[4:10], photos[10:], unseen)
 
@@ -84,11 +83,3 @@ def test_the_recipe_learns_words_that_no_photo_has_and_exports_a_model_and_its_b
     assert not model.transformer.words.equal(baseline.transformer.words)
     assert caption(baseline, sources.val[0].path, given=["a zebra [MASK]"]) == ["a zebra grazes"]
     assert paint(model, "a red circle").size == (model.config.picture_size,) * 2
-
-
-def test_a_network_in_whole_numbers_gives_nearly_what_it_gave():
-    network = nn.Sequential(nn.Linear(64, 32), nn.Sequential(nn.Linear(32, 16)))
-    x = torch.randn(4, 8, 64)
-    exact = network(x)
-    text_vectors._round_to_int8(network)
-    assert 0 < (network(x) - exact).norm() < 0.03 * exact.norm()
