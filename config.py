@@ -75,6 +75,7 @@ class Config(older.OlderSettings):
     # The GAN
     picture_size: int = setting(64, "side of a painting", choices=(32, 64, 128, 256))
     gan_width: int = setting(16, "channels at full size; they double at each halving", low=4)
+    gan_view: int = setting(0, "the GAN's ResNet sees smaller pictures at this side", high=1024)
     gan_steps: int = setting(18_000, "training steps of the GAN; with --init, none unless given")
     gan_warmup: float = setting(0.025, "share of them with no discriminator", high=1)
     gan_batch_size: int = setting(8, "pictures in a process's batch", low=1, high=2**20)
@@ -126,7 +127,8 @@ _LAPTOP = replace(
     batch_size=32,
     learning_rate=3e-3,
     weight_decay=0.2,
-    gan_steps=8000,
+    gan_view=128,  # slower steps, but truer textures in the same time
+    gan_steps=3000,
     paint_temperature=0.9,
     guidance=2.0,
 )

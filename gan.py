@@ -24,7 +24,8 @@ Views = list[Tensor]  # pictures, and what the first three stages of a frozen Re
 _LEAK = 0.2  # the slope of leaky ReLU below zero, as in most GANs since DCGAN
 _MOST_CHANNELS = 512  # widths double as the size halves; the cap keeps the 8x8 layers affordable
 _DETAIL_SCALE = 0.2  # about the spread of a pixel's values, so that the blocks can work at scale 1
-_RESNET_CHANNELS = 128 + 256  # of ResNet-18's second and third stages
+_STAGE_CHANNELS = (64, 128, 256)  # of ResNet-18
+_JUDGE_WIDTH = 64  # as its narrowest stage; the ResNet has done most of the work
 
 # X-LXMERT's weights. The hinge and token losses have weight 1.
 _PERCEPTUAL_WEIGHT = 10
@@ -120,7 +121,7 @@ class Discriminator(nn.Module):
         self.layers = nn.ModuleList(
             conv(inputs, outputs, kernel=4, stride=2) for inputs, outputs in pairwise(widths)
         )
-        self.read = spectral_norm(_Pointwise(_RESNET_CHANNELS, width))
+        self.read = spectral_norm(_Pointwise(sum(_STAGE_CHANNELS[1:]), width))
         self.last = conv(width, width)
         self.judge = conv(width, 1)
         self.classify = nn.Linear(width, clusters)
@@ -143,6 +144,41 @@ class Discriminator(nn.Module):
         realness = self.judge(x)
         logits = self.classify(x.permute(0, 2, 3, 1).flatten(0, 2))
         return realness, logits, hidden
+
+
+class ProjectedDiscriminator(Discriminator):
+    """Not in the paper: each ResNet stage also gets a judge of its own (Sauer et al. 2021).
+
+    Averaged down to 8x8, a stage has lost the textures that give a painting away.
+    """
+
+    def __init__(self, config: Config, clusters: int) -> None:
+        super().__init__(config, clusters)
+        self.judges = nn.ModuleList(
+            nn.Sequential(
+                conv(inputs, _JUDGE_WIDTH, stride=stride),
+                nn.LeakyReLU(_LEAK),
+                conv(_JUDGE_WIDTH, _JUDGE_WIDTH),
+                nn.LeakyReLU(_LEAK),
+                spectral_norm(_Pointwise(_JUDGE_WIDTH, 1)),
+            )
+            for inputs, stride in zip(_STAGE_CHANNELS, (2, 2, 1), strict=True)
+        )
+
+    def forward(self, views: Views) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """Realness is now four opinions of each cell, (B, 4, 8, 8)."""
+        realness, logits, hidden = super().forward(views)
+        opinions = [realness]
+        for judge, stage in zip(self.judges, views[1:], strict=True):
+            places = F.layer_norm(stage.movedim(1, 3), stage.shape[1:2])
+            opinions.append(F.adaptive_avg_pool2d(judge(places.movedim(3, 1)), GRID))
+        return torch.cat(opinions, dim=1), logits, hidden
+
+
+def views_of(pictures: Tensor, resnet: nn.Module, size: int) -> Views:
+    """The ResNet learned from large photos, and misses a small picture's detail. So enlarge it."""
+    enlarged = resize(pictures, size) if size > pictures.shape[3] else pictures
+    return [pictures, *resnet(enlarged)]
 
 
 def discriminator_losses(

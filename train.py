@@ -256,7 +256,7 @@ def train_gan(run: Run, train: Examples, compile: bool = False) -> None:
     # Not in the paper: sampling uses an EMA of the generator's weights, which paints more steadily.
     ema = run.generator.to(device).eval()
     generator = copy.deepcopy(ema).train()
-    discriminator = gan.Discriminator(config, len(run.codebook.centroids)).to(device)
+    discriminator = new_discriminator(config, len(run.codebook.centroids)).to(device)
     weights = "random" if config.weights == "random" else "imagenet"
     resnet = Backbone("resnet18", weights, depth=3).to(device)  # for the perceptual loss
 
@@ -281,8 +281,8 @@ def train_gan(run: Run, train: Examples, compile: bool = False) -> None:
         discriminator.requires_grad_(False)
         with mixed_precision(device):
             painted = g_network(cells, torch.randn_like(photos[:, :1]))
-            real = [photos, *resnet(photos)]
-            fake = [painted, *resnet(painted)]
+            real = gan.views_of(photos, resnet, config.gan_view)
+            fake = gan.views_of(painted, resnet, config.gan_view)
             losses = gan.generator_losses(discriminator if adversarial else None, real, fake, cells)
         checkpoint.record(losses)
         descend(g_adam, _total(losses))
@@ -296,6 +296,10 @@ def train_gan(run: Run, train: Examples, compile: bool = False) -> None:
 
         update_ema(ema, generator, step)
         checkpoint.end_step()
+
+
+def new_discriminator(config: Config, clusters: int) -> nn.Module:
+    return gan.ProjectedDiscriminator(config, clusters)
 
 
 def update_ema(ema: nn.Module, model: nn.Module, step: int) -> None:
@@ -347,6 +351,7 @@ from older import training as _older  # noqa: E402
 
 task_losses = by_format(task_losses, _older.task_losses)
 tasks_in_turn = by_format(tasks_in_turn, _older.tasks_in_turn)
+new_discriminator = by_format(new_discriminator, gan.Discriminator)
 
 __all__ = [
     "Examples", "prepare", "start_run", "tokenize", "task_losses", "train_transformer",

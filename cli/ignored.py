@@ -93,7 +93,7 @@ def note_ignored_settings(config: Config, given: dict) -> None:
     """The same for the settings that train.py and features.py were given."""
     captions = config.task != "t2i"
     paints = config.task != "i2t"
-    gan = "gan_warmup gan_batch_size generator_rate discriminator_rate"
+    gan = "gan_view gan_warmup gan_batch_size generator_rate discriminator_rate"
     needs = {
         "a dataset of your own": (config.data, "images"),
         "a ResNet": (config.backbone != "siglip", "photo_size"),

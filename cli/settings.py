@@ -19,8 +19,8 @@ _SECTIONS = {
     "the Transformer": """layers width heads seen_cells dropout feature_dropout smoothing
         transformer_steps paint_every prompt_captions batch_size accumulate optimizer
         learning_rate weight_decay""",
-    "the GAN": """picture_size gan_width gan_steps gan_warmup gan_batch_size generator_rate
-        discriminator_rate""",
+    "the GAN": """picture_size gan_width gan_view gan_steps gan_warmup gan_batch_size
+        generator_rate discriminator_rate""",
     "decoding (the run's defaults for sample.py and evaluate.py)": """caption_steps order
         caption_temperature diversity paint_steps paint_temperature guidance""",
 }

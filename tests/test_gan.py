@@ -227,3 +227,20 @@ def test_a_1x1_layer_computes_the_convolution_that_its_saved_weights_describe():
     peer.load_state_dict(layer.state_dict())
     x = torch.randn(2, 6, 8, 5)
     torch.testing.assert_close(layer(x), peer(x))
+
+
+def test_each_stage_of_the_resnet_has_a_judge_that_sees_it_alone():
+    discriminator = gan.ProjectedDiscriminator(CONFIG, 10)
+    for stage in (1, 2, 3):
+        views = random_views()
+        realness, _, _ = discriminator(views)
+        realness[:, stage].sum().backward()
+        assert realness.shape == (2, 4, 8, 8)
+        assert [bool(view.grad.any()) for view in views] == [n == stage for n in range(4)]
+
+
+@pytest.mark.parametrize(("view", "side"), [(0, 8), (16, 8), (64, 16)])
+def test_a_picture_is_enlarged_for_the_resnet_alone_and_never_shrunk(view, side):
+    resnet = Backbone("resnet18", "random", depth=3)
+    views = gan.views_of(torch.rand(1, 3, 32, 32), resnet, view)
+    assert [each.shape[3] for each in views[:2]] == [32, side]
