@@ -5,18 +5,23 @@ import resource
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest.mock import patch
+
+import torch
 
 import comparison
 import evaluate
 import metrics
+import train
 from config import PLAIN, Config, add_settings, chosen_settings
 from console import InputError, Parser
-from data import Photo
+from data import Photo, load_dataset
 from run_folder import Run, load_run, read_config
 
 ROOT = Path(__file__).parent.parent
@@ -53,6 +58,22 @@ def _require_same_settings(folder: Path, arguments: list[str]) -> None:
             )
 
 
+def trained_transformer(out: Path, name: str, config: Config, device: torch.device) -> Run:
+    """The Transformer alone, in this process. A second call goes on where the first stopped."""
+    folder = out / name.replace(" ", "-").replace("'", "")
+    run, examples, val = train.prepare(folder, config, load_dataset(config), device)
+    train.train_transformer(run, examples, val)
+    return run
+
+
+@contextmanager
+def patched(changes: dict[str, Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, change in changes.items():
+            stack.enter_context(patch(name, change))
+        yield
+
+
 def tuned(run: Run, **settings: Any) -> Run:
     """The same weights with other decoding settings."""
     return replace(run, config=replace(run.config, **settings))
@@ -81,21 +102,26 @@ def as_diverse(baseline: Run, method: Run, photos: list[Photo]) -> Run:
 
 
 def score_table(runs: dict[str, Run], photos: list[Photo], keys: tuple[str, ...]) -> list[dict]:
-    """A row for each run, as evaluate.py scores it. ± is on its difference from the first row."""
-    header(f"{len(photos)} photos", *(metrics.LABELS[key] for key in keys))
-    results: list[comparison.Result] = []
-    for name, run in runs.items():
-        results.append(evaluate.measure(run, photos))
-        intervals = comparison.intervals(results[0], results[-1]) if results[1:] else {}
+    """A row for each run, as evaluate.py scores it."""
+    results = {name: evaluate.measure(run, photos) for name, run in runs.items()}
+    result_table(results, keys)
+    return [result.scores for result in results.values()]
+
+
+def result_table(results: dict[str, comparison.Result], keys: tuple[str, ...]) -> None:
+    """± is on a score's difference from the first row."""
+    first = next(iter(results.values()))
+    header(f"{len(first.photos)} photos", *(metrics.LABELS[key] for key in keys))
+    for name, result in results.items():
+        intervals = {} if result is first else comparison.intervals(first, result)
         cells = []
         for key in keys:
-            cell = metrics.as_text(key, results[-1].scores.get(key, ""))
+            cell = metrics.as_text(key, result.scores.get(key, ""))
             if key in intervals:
                 low, high = intervals[key]
                 cell += f" ± {metrics.as_text(key, (high - low) / 2)}"
             cells.append(cell)
         row(name, *cells)
-    return [result.scores for result in results]
 
 
 def captioning_steps(config: Config) -> int:

@@ -5,24 +5,21 @@ python -m benchmarks.departures length Muon      the rows whose names have these
 python -m benchmarks.departures --data flickr8k  those that only photos can show
 
 Each row patches the course for as long as it trains and scores, as a student would edit it.
+painters.py has two more, which need paintings of photos.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 import evaluate
-import train
-from benchmarks.common import header, row, trained, tuned
-from config import CAPTIONS, PAD, PRESETS, SPECIAL, Config
+from benchmarks.common import header, patched, row, trained, trained_transformer, tuned
+from config import CAPTIONS, PAD, PRESETS, SPECIAL
 from console import Parser, choose_device, command
 from data import load_dataset
 from decode import DRAFTS
@@ -73,11 +70,9 @@ def _is_word_or_piece(vocabulary: Vocabulary) -> Tensor:
 _ON_SCENES: dict[str, Row] = {
     "the length first": (_padding_predicted(), {}),
     "a caption's sum": ({"model.caption_sums": lambda *_: 0}, {}),
-    "a liking for near tokens": ({"model.Nearness.forward": lambda *_: 0}, {}),
     "standardised features": ({"model.Standardise.forward": lambda _, x: x}, {}),
     "a coarser grid": ({}, {"seen_cells": 64}),
     "half of the steps with no history": ({"model.NO_HISTORY": 1 / CAPTIONS}, {}),
-    "mostly hidden pictures": ({"model.CELL_SKEW": 1.0}, {}),
     "Muon": ({}, {"optimizer": "adamw"}),
 }
 _PIECES = {"train.learn_words": older.learn_words, "text.Vocabulary.is_word": _is_word_or_piece}
@@ -99,22 +94,6 @@ _IN_PAINTING: dict[str, Row] = {
 }
 
 
-@contextmanager
-def _patched(changes: dict[str, Any]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for name, change in changes.items():
-            stack.enter_context(patch(name, change))
-        yield
-
-
-def _train(out: Path, name: str, config: Config, device: torch.device) -> Run:
-    """The Transformer alone. A second call goes on where the first stopped."""
-    folder = out / name.replace(" ", "-").replace("'", "")
-    run, examples, val = train.prepare(folder, config, load_dataset(config), device)
-    train.train_transformer(run, examples, val)
-    return run
-
-
 def _score_scenes(name: str, run: Run) -> None:
     photos, files = extract(load_dataset(run.config)["test"], run.config, run.device)
     scenes = [make_scene(int(photo.name)) for photo in photos]
@@ -133,8 +112,10 @@ def _on_scenes(out: Path, words: list[str]) -> None:
     same_tokens = {"features.Codebook.fit": lambda *_: run.codebook}  # and so the same generator
     for name, (changes, settings) in _ON_SCENES.items():
         if not words or any(word in name for word in words):
-            with _patched(changes | same_tokens):
-                other = _train(out / "without", name, replace(run.config, **settings), run.device)
+            with patched(changes | same_tokens):
+                other = trained_transformer(
+                    out / "without", name, replace(run.config, **settings), run.device
+                )
                 _score_scenes(name, replace(other, generator=run.generator))
     if not words or "pixels" in words:
         other = trained(out / "without" / "pixels", "--task", "both", "--pixel-weight", 0)
@@ -147,7 +128,7 @@ def _score_painting(run: Run) -> None:
     photos = load_dataset(run.config)["val"]
     header("painting without", "distance, one caption", "distance, five")
     for name, (changes, settings) in _IN_PAINTING.items():
-        with _patched(changes):
+        with patched(changes):
             scores = evaluate.evaluate(tuned(run, task="t2i", **settings), photos)
         row(name, scores["fid_1"], scores["fid_5"])
 
@@ -160,14 +141,16 @@ def _score_photos(name: str, run: Run) -> None:
 
 def _on_photos(out: Path, data: str, device: torch.device) -> None:
     config = replace(_SHORT_RUN, data=os.path.abspath(data))
-    run = _train(out / "photos", "nothing", config, device)
+    run = trained_transformer(out / "photos", "nothing", config, device)
     header("without", "Div-2", "average CIDEr-D", "flawed", "photos with a caption twice")
     for name, changes in _IN_DECODING.items():
-        with _patched(changes):
+        with patched(changes):
             _score_photos(name, run)
     for name, (changes, settings) in _ON_PHOTOS.items():
-        with _patched(changes):
-            _score_photos(name, _train(out / "photos", name, replace(config, **settings), device))
+        with patched(changes):
+            _score_photos(
+                name, trained_transformer(out / "photos", name, replace(config, **settings), device)
+            )
 
 
 @command()

@@ -8,6 +8,7 @@ import resource
 import subprocess
 import sys
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -100,10 +101,12 @@ def folder(photos: list[Photo]) -> None:
 
     command = [sys.executable, str(ROOT / "sample.py"), "--device", "cpu", "--image"]
     command += [str(photo.path) for photo in photos]
-    ours = seconds(lambda: subprocess.run(command, check=True, capture_output=True))
-    work = f"`sample.py` on {len(photos)} photos, with start-up"
     rival = "a float32 loop over the backbone alone"
-    compare(work, ours, rival, seconds(plain_loop), resource.RUSAGE_CHILDREN)
+    theirs = seconds(plain_loop)
+    for flags in ([], ["--steps", str(_QUICK_STEPS)]):
+        ours = seconds(partial(subprocess.run, command + flags, check=True, capture_output=True))
+        work = f"`{' '.join(['sample.py', *flags])}` on {len(photos)} photos, with start-up"
+        compare(work, ours, rival, theirs, resource.RUSAGE_CHILDREN)
 
 
 def training_step(run: Run, photos: list[Photo], files: list[Path]) -> None:

@@ -1,0 +1,69 @@
+"""Small painters on photos, at one budget: what five captions, captioning and two departures buy.
+
+python -m benchmarks.painters --data flickr8k
+
+All of them use the shipped model's visual tokens and generator, so only the Transformers differ.
+"""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import evaluate
+from benchmarks.common import patched, result_table, trained_transformer, tuned
+from comparison import Result
+from config import CAPTIONS, PRESETS
+from console import Parser, command
+from data import load_dataset
+from run_folder import SHIPPED, load_run
+
+_STEPS = 700  # of painting: six minutes on one core
+_BUDGET = replace(PRESETS["laptop"], task="t2i", backbone="siglip", transformer_steps=_STEPS)
+_SCORED = 300  # validation photos
+_FIVE = "one to five captions"
+_ONE = "one caption"
+_ROWS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {  # what is patched, and the settings
+    _FIVE: ({}, {}),
+    _ONE: ({}, {"prompt_captions": 1}),
+    "no liking for near tokens": ({"model.Nearness.forward": lambda *_: 0}, {}),
+    "uniform masking": ({"model.CELL_SKEW": 1.0}, {}),
+    "captioning too": ({}, {"task": "both", "paint_every": 2, "transformer_steps": 2 * _STEPS}),
+}
+
+
+def _as_trained(one: Result) -> Result:
+    """The paper's baseline is prompted with one caption. Its scores, in the columns for five."""
+    return replace(
+        one,
+        per_photo={f"nearer_{CAPTIONS}": one.per_photo["nearer_1"]},
+        overall={f"fid_{CAPTIONS}": one.overall["fid_1"]},
+        features={"real": one.features["real"], f"fid_{CAPTIONS}": one.features["fid_1"]},
+    )
+
+
+@command()
+def main() -> None:
+    parser = Parser(__doc__)
+    add = parser.add_argument
+    add("--data", required=True, help="a dataset's folder")
+    add("--run", type=Path, default=SHIPPED, help="lends its tokens (default: the shipped model)")
+    add("--out", type=Path, default=Path("runs/painters"), help="(default: runs/painters)")
+    args = parser.parse_args()
+    lender = load_run(args.run, args.device)
+    config = replace(_BUDGET, data=os.path.abspath(args.data), gan_width=lender.config.gan_width)
+    photos = load_dataset(config)["val"][:_SCORED]
+
+    results = {}
+    for name, (changes, settings) in _ROWS.items():
+        with patched(changes | {"features.Codebook.fit": lambda *_: lender.codebook}):
+            run = trained_transformer(args.out, name, replace(config, **settings), lender.device)
+            painter = replace(tuned(run, task="t2i"), generator=lender.generator)
+            results[name] = evaluate.measure(painter, photos)
+    result_table(results, ("fid_1", "fid_5", "nearer_1", "nearer_5"))
+    papers = {"trained and prompted with one": _as_trained(results[_ONE]), "five": results[_FIVE]}
+    result_table(papers, ("fid_5", "nearer_5"))
+
+
+if __name__ == "__main__":
+    main()
