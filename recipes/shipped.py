@@ -2,15 +2,20 @@
 
 python -m recipes.shipped DATA    DATA holds flickr8k/, everyday/ and captions/
 
-One trunk learns both directions with no unlikelihood, from real photos and from imagined ones (see
-imagined.py), and from each caption on its own. The model and its baseline then branch from it, read
-whole sets of captions, and differ in that loss alone. All three are trained by train.py's own loop.
-The GAN needs only the trunk's visual tokens, so `--stage generator` can run on another core as soon
-as the trunk has begun.
+    root -> trunk -> model
+      |          `-> baseline
+      `-> generator
+
+The root and the trunk learn both directions with no unlikelihood, from real photos and imagined
+ones (imagined.py), and from each caption on its own. The trunk paints more often, and adds lessons
+in colour (colours.py). The model and its baseline read whole sets of captions, and differ in that
+loss alone. All are trained by train.py's own loop. The GAN needs only the visual tokens, so
+`--stage generator` can run on another core as soon as the root has begun.
 """
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -19,11 +24,12 @@ from config import PRESETS, Config
 from console import Parser, choose_device, command
 from data import Photo
 from features import extract
+from recipes.colours import with_colour_lessons
 from recipes.examples import to_caption, to_paint
 from recipes.sources import Sources
 from run_folder import Run, has_begun, load_run, save_run, write_config
 
-TRUNK = replace(
+ROOT = replace(
     PRESETS["laptop"],
     data="flickr8k",  # these two are for the record alone
     more_data=("everyday", "captions"),
@@ -35,18 +41,19 @@ TRUNK = replace(
     seen_cells=1,
     smoothing=0.0,
     unlikelihood=0.0,
-    transformer_steps=8000,
+    transformer_steps=5000,
     paint_every=6,
     batch_size=48,
     accumulate=2,
     learning_rate=2e-3,
     weight_decay=0.1,
     gan_width=24,
-    gan_steps=2500,
+    gan_steps=2000,
 )
+# What each later stage changes of its parent's settings.
+TRUNK: dict[str, Any] = {"transformer_steps": 8000, "paint_every": 4, "learning_rate": 1.6e-3}
+BRANCH: dict[str, Any] = {"transformer_steps": 1500, "paint_every": 8, "learning_rate": 6e-4}
 BRANCHES = {"model": 1.75, "baseline": 0.0}  # the weight of unlikelihood in each
-_BRANCH_SHARE = 0.12  # of the trunk's steps
-_BRANCH_RATE = 0.3  # of the trunk's learning rate
 _COCO_SETS = 2  # times as often as other photos: COCO is most like what people photograph
 
 
@@ -59,43 +66,43 @@ def begin(folder: Path, config: Config, sources: Sources, device: torch.device) 
     return load_run(folder, str(device))
 
 
-def train_transformer(run: Run, sources: Sources) -> None:
+def train_transformer(run: Run, sources: Sources, stage: str) -> None:
     examples = to_caption(run, sources)
-    if run.config.init:
+    if stage in BRANCHES:
         times = [_times_read(photo) for photo in sources.real + sources.unseen]
         examples = examples.repeated(times)
     else:
         examples = examples.one_by_one()
+    pictures = to_paint(run, sources)
+    if stage != "root":
+        pictures = with_colour_lessons(run, pictures)
     val = train.tokenize(run, *extract(sources.val, run.config, run.device))
-    train.train_transformer(run, examples, val, to_paint=to_paint(run, sources))
+    train.train_transformer(run, examples, val, to_paint=pictures)
 
 
 def _times_read(photo: Photo) -> int:
     return _COCO_SETS if photo.source == "coco" else 1
 
 
-def branch(trunk: Run, unlikelihood: float) -> Config:
-    config = trunk.config
-    return replace(
-        config,
-        init=str(trunk.folder.absolute()),
-        seed=config.seed + 1,  # or it would see the trunk's first paintings again
-        unlikelihood=unlikelihood,
-        transformer_steps=round(_BRANCH_SHARE * config.transformer_steps),
-        learning_rate=_BRANCH_RATE * config.learning_rate,
-    )
+def grow(parent: Run, sources: Sources, stage: str, settings: dict[str, Any]) -> Run:
+    """Train a stage from its parent's weights, in a folder beside it."""
+    seed = parent.config.seed + 1  # or it would see its parent's first batches again
+    config = replace(parent.config, init=str(parent.folder.absolute()), seed=seed, **settings)
+    run = begin(parent.folder.with_name(stage), config, sources, parent.device)
+    train_transformer(run, sources, stage)
+    return run
 
 
-def train_transformers(trunk: Run, sources: Sources) -> None:
-    train_transformer(trunk, sources)
-    for name, weight in BRANCHES.items():
-        run = begin(trunk.folder.with_name(name), branch(trunk, weight), sources, trunk.device)
-        train_transformer(run, sources)
+def train_transformers(root: Run, sources: Sources) -> None:
+    train_transformer(root, sources, "root")
+    trunk = grow(root, sources, "trunk", TRUNK)
+    for stage, weight in BRANCHES.items():
+        grow(trunk, sources, stage, BRANCH | {"unlikelihood": weight})
 
 
 def export(out: Path) -> None:
-    """Each branch with the trunk's generator, in half precision."""
-    generator = load_run(out / "trunk", "cpu").generator
+    """Each branch with the root's generator, in half precision."""
+    generator = load_run(out / "root", "cpu").generator
     for name in BRANCHES:
         run = load_run(out / name, "cpu")
         run = replace(run, config=replace(run.config, init=""), generator=generator)
@@ -111,11 +118,11 @@ def main() -> None:
     add("--stage", choices=("transformers", "generator"), help="(default: both, and the export)")
     args = parser.parse_args()
     sources = Sources.read(args.data)
-    trunk = begin(args.out / "trunk", TRUNK, sources, choose_device(args.device))
+    root = begin(args.out / "root", ROOT, sources, choose_device(args.device))
     if args.stage != "generator":
-        train_transformers(trunk, sources)
+        train_transformers(root, sources)
     if args.stage != "transformers":
-        train.train_gan(trunk, to_paint(trunk, sources))
+        train.train_gan(root, to_paint(root, sources))
     if not args.stage:
         export(args.out)
 
