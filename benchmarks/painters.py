@@ -18,7 +18,7 @@ from console import Parser, command
 from data import load_dataset
 from run_folder import SHIPPED, load_run
 
-_STEPS = 700  # of painting: six minutes on one core
+_STEPS = 500  # of painting: five minutes on one core
 _BUDGET = replace(PRESETS["laptop"], task="t2i", backbone="siglip", transformer_steps=_STEPS)
 _SCORED = 300  # validation photos
 _FIVE = "one to five captions"
