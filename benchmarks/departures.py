@@ -78,6 +78,7 @@ _ON_SCENES: dict[str, Row] = {
 _PIECES = {"train.learn_words": older.learn_words, "text.Vocabulary.is_word": _is_word_or_piece}
 _ON_PHOTOS: dict[str, Row] = {
     "feature dropout": ({}, {"feature_dropout": 0.0}),
+    "a liking for near tokens": ({"model.Nearness.forward": lambda *_: 0}, {}),
     "whole words": (_PIECES, {}),
 }
 _IN_DECODING: dict[str, dict[str, Any]] = {

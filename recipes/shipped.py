@@ -51,8 +51,14 @@ ROOT = replace(
     gan_steps=2000,
 )
 # What each later stage changes of its parent's settings.
-TRUNK: dict[str, Any] = {"transformer_steps": 8000, "paint_every": 4, "learning_rate": 1.6e-3}
-BRANCH: dict[str, Any] = {"transformer_steps": 1500, "paint_every": 8, "learning_rate": 6e-4}
+TRUNK: dict[str, Any] = {
+    "transformer_steps": 10_000,
+    "paint_every": 5,
+    "batch_size": 64,
+    "accumulate": 1,  # painting gains more from many steps than from large ones
+    "learning_rate": 1.5e-3,
+}
+BRANCH: dict[str, Any] = {"transformer_steps": 2000, "paint_every": 8, "learning_rate": 6e-4}
 BRANCHES = {"model": 1.75, "baseline": 0.0}  # the weight of unlikelihood in each
 _COCO_SETS = 2  # times as often as other photos: COCO is most like what people photograph
 
