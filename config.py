@@ -75,7 +75,7 @@ class Config(older.OlderSettings):
     # The GAN
     picture_size: int = setting(64, "side of a painting", choices=(32, 64, 128, 256))
     gan_width: int = setting(16, "channels at full size; they double at each halving", low=4)
-    gan_view: int = setting(0, "the GAN's ResNet sees smaller pictures at this side", high=1024)
+    gan_view: int = setting(0, "enlarge pictures to this for the GAN's ResNet", choices=(0, 128))
     gan_steps: int = setting(18_000, "training steps of the GAN; with --init, none unless given")
     gan_warmup: float = setting(0.025, "share of them with no discriminator", high=1)
     gan_batch_size: int = setting(8, "pictures in a process's batch", low=1, high=2**20)

@@ -32,14 +32,11 @@ def close_up(run: Run, photo: Image.Image, box: Box) -> tuple[Run, Image.Image, 
     """The run as it edits, the part of the photo around the box, and the box in that part."""
     x0, y0, x1, y1 = _around(box, photo.size)
     left, top, right, bottom = box
-    xs = [(share * photo.width - x0) / (x1 - x0) for share in (left, right)]
-    ys = [(share * photo.height - y0) / (y1 - y0) for share in (top, bottom)]
+    left, right = ((share * photo.width - x0) / (x1 - x0) for share in (left, right))
+    top, bottom = ((share * photo.height - y0) / (y1 - y0) for share in (top, bottom))
+    part = photo.crop((x0, y0, x1, y1))
     insistent = replace(run.config, guidance=_INSISTENCE * run.config.guidance)
-    return (
-        replace(run, config=insistent),
-        photo.crop((x0, y0, x1, y1)),
-        (xs[0], ys[0], xs[1], ys[1]),
-    )
+    return replace(run, config=insistent), part, (left, top, right, bottom)
 
 
 def _around(box: Box, size: tuple[int, int]) -> tuple[int, int, int, int]:

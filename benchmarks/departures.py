@@ -5,7 +5,7 @@ python -m benchmarks.departures length Muon      the rows whose names have these
 python -m benchmarks.departures --data flickr8k  those that only photos can show
 
 Each row patches the course for as long as it trains and scores, as a student would edit it.
-painters.py has two more, which need paintings of photos.
+painters.py does the same for paintings of photos.
 """
 
 import os
@@ -113,10 +113,9 @@ def _on_scenes(out: Path, words: list[str]) -> None:
     same_tokens = {"features.Codebook.fit": lambda *_: run.codebook}  # and so the same generator
     for name, (changes, settings) in _ON_SCENES.items():
         if not words or any(word in name for word in words):
+            config = replace(run.config, **settings)
             with patched(changes | same_tokens):
-                other = trained_transformer(
-                    out / "without", name, replace(run.config, **settings), run.device
-                )
+                other = trained_transformer(out / "without", name, config, run.device)
                 _score_scenes(name, replace(other, generator=run.generator))
     if not words or "pixels" in words:
         other = trained(out / "without" / "pixels", "--task", "both", "--pixel-weight", 0)
@@ -149,9 +148,8 @@ def _on_photos(out: Path, data: str, device: torch.device) -> None:
             _score_photos(name, run)
     for name, (changes, settings) in _ON_PHOTOS.items():
         with patched(changes):
-            _score_photos(
-                name, trained_transformer(out / "photos", name, replace(config, **settings), device)
-            )
+            other = trained_transformer(out / "photos", name, replace(config, **settings), device)
+            _score_photos(name, other)
 
 
 @command()
