@@ -65,13 +65,6 @@ def line_key(run: Run, name: str) -> int:
     return 0
 
 
-def close_up(
-    run: Run, photo: Image.Image, box: Sequence[float]
-) -> tuple[Run, Image.Image, Sequence[float]]:
-    """An edit sees the whole photo."""
-    return run, photo, box
-
-
 def paste_box(
     run: Run, painting: Image.Image, photo: Image.Image, box: Sequence[float]
 ) -> Image.Image:

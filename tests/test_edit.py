@@ -7,9 +7,8 @@ from conftest import ROOT
 from PIL import Image
 
 import sample
-import scenes
 from config import MASK
-from edit import close_up, paste_box, photo_tokens
+from edit import paste_box, photo_tokens
 from sample import load_run, paint_batch, repaint
 
 WHITE = Image.new("RGB", (128, 128), "white")
@@ -29,33 +28,14 @@ def speckled():
     return Image.fromarray(pixels)
 
 
-def test_the_box_is_most_of_a_close_up_whose_rim_stays(run, speckled):
+def test_the_cells_that_the_box_touches_are_painted_and_the_rest_stay(run, speckled):
     with patch("sample.paint_batch", wraps=paint_batch) as painting:
-        steps, _ = repaint(run, speckled, (0.25, 0.5, 0.5, 1), ["a red circle"], seed=0)
-    editor, start, *_ = painting.call_args.args
+        steps, _ = repaint(run, speckled, (0.3, 0.5, 0.6, 1), ["a red circle"], seed=0)
     inside = torch.zeros(8, 8, dtype=torch.bool)
-    inside[1:, 1:7] = True  # at the photo's edge there is no rim
-    assert (start.view(8, 8) == MASK).equal(inside)
-    around = photo_tokens(run, speckled.crop((30, 36, 83, 90)))  # a fifth of the box further
-    assert steps[-1].view(8, 8)[~inside].equal(around.view(8, 8)[~inside])
+    inside[4:, 2:5] = True
+    assert (painting.call_args.args[1].view(8, 8) == MASK).equal(inside)
+    assert steps[-1].view(8, 8)[~inside].equal(photo_tokens(run, speckled).view(8, 8)[~inside])
     assert (steps[-1] != MASK).all()
-    assert editor.config.guidance > run.config.guidance
-
-
-def test_a_close_up_goes_back_where_it_came_from(run):
-    photo = scenes.draw(0).resize((256, 256))
-    box = (0.1, 0.55, 0.45, 0.9)
-    _, part, _ = close_up(run, photo, box)
-    back = paste_box(run, part.resize(photo.size), photo, box)
-    turned = paste_box(run, part.resize(photo.size).rotate(90), photo, box)
-    errors = [np.abs(np.array(x, float) - np.array(photo)).mean() for x in (back, turned)]
-    assert errors[0] < errors[1] / 10
-
-
-def test_a_box_of_less_than_a_pixel_is_no_error(cli, tiny_run, speckled):
-    edit = ["--edit", "speckled.png", "--box", 0.5, 0.5, 0.5001, 0.5001, "--text", "a red circle"]
-    cli("sample", "--run", tiny_run, *edit, "--out", "x.png")
-    assert Image.open("x.png").tobytes() == speckled.resize((32, 32)).tobytes()
 
 
 @pytest.mark.parametrize(
@@ -91,7 +71,6 @@ def test_the_middle_of_a_small_box_is_all_painting(run):
 
 def test_an_older_runs_edit_is_the_generators_whole_picture():
     older = load_run(ROOT / "pretrained" / "resnet", "cpu")
-    assert sample.close_up(older, BLACK, (0, 0.5, 1, 1)) == (older, BLACK, (0, 0.5, 1, 1))
     assert sample.paste_box(older, WHITE, BLACK, (0, 0.5, 1, 1)).tobytes() == WHITE.tobytes()
 
 
