@@ -24,6 +24,7 @@ from console import InputError, Parser
 from data import Photo, load_dataset
 from run_folder import Run, load_run, read_config
 
+Row = tuple[dict[str, Any], dict[str, Any]]  # what is patched, and which settings change
 ROOT = Path(__file__).parent.parent
 _HOTTEST = 2.0  # no useful caption is sampled above this temperature
 _HALVINGS = 6  # of the range of temperatures, which finds one to within 0.03

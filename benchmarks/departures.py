@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 import evaluate
-from benchmarks.common import header, patched, row, trained, trained_transformer, tuned
+from benchmarks.common import Row, header, patched, row, trained, trained_transformer, tuned
 from config import CAPTIONS, PAD, PRESETS, SPECIAL
 from console import Parser, choose_device, command
 from data import load_dataset
@@ -29,7 +29,6 @@ from run_folder import Run
 from scenes import make_scene
 from text import Vocabulary
 
-Row = tuple[dict[str, Any], dict[str, Any]]  # what is patched, and which settings change
 _FILLER = "end"  # a word of no scene
 _SHORT_RUN = replace(
     PRESETS["laptop"],

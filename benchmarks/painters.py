@@ -8,10 +8,9 @@ All of them use the shipped model's visual tokens and generator, so only the Tra
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import evaluate
-from benchmarks.common import patched, result_table, trained_transformer, tuned
+from benchmarks.common import Row, patched, result_table, trained_transformer, tuned
 from comparison import Result
 from config import CAPTIONS, PRESETS
 from console import Parser, command
@@ -23,7 +22,7 @@ _BUDGET = replace(PRESETS["laptop"], task="t2i", backbone="siglip", transformer_
 _SCORED = 300  # validation photos
 _FIVE = "one to five captions"
 _ONE = "one caption"
-_ROWS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {  # what is patched, and the settings
+_ROWS: dict[str, Row] = {
     _FIVE: ({}, {}),
     _ONE: ({}, {"prompt_captions": 1}),
     "no liking for near tokens": ({"model.Nearness.forward": lambda *_: 0}, {}),
@@ -51,7 +50,7 @@ def main() -> None:
     add("--out", type=Path, default=Path("runs/painters"), help="(default: runs/painters)")
     args = parser.parse_args()
     lender = load_run(args.run, args.device)
-    config = replace(_BUDGET, data=os.path.abspath(args.data), gan_width=lender.config.gan_width)
+    config = replace(_BUDGET, data=os.path.abspath(args.data))
     photos = load_dataset(config)["val"][:_SCORED]
 
     results = {}

@@ -16,7 +16,7 @@ from features import cached
 from files import to_image
 from run_folder import Run
 
-Captions = list[list[int]]
+_Captions = list[list[int]]
 
 
 class _Colour(NamedTuple):
@@ -56,20 +56,21 @@ def with_colour_lessons(run: Run, examples: train.Examples) -> train.Examples:
     )
 
 
-def _lessons(run: Run, examples: train.Examples) -> Iterator[tuple[int, Captions, Tensor]]:
+def _lessons(run: Run, examples: train.Examples) -> Iterator[tuple[int, _Captions, Tensor]]:
     """Each one's photo, those of its captions that name the colour, and its visual tokens."""
     ids = {name: run.vocabulary.ids[name] for name in _COLOURS if name in run.vocabulary.ids}
     for name, word in ids.items():
         naming = [[caption for caption in each if word in caption] for each in examples.captions]
-        for row in _plainest(examples, [row for row, each in enumerate(naming) if each], name):
+        named = [row for row, captions in enumerate(naming) if captions]
+        others = [other for other in ids if other != name] if name in _DYED else []
+        for row in _plainest(examples, named, name):
             yield row, naming[row], examples.cells[row]
-            if name not in _DYED:
-                continue
             features = cached([examples.files[row]], "features")
-            for other in [other for other in ids if other != name]:
+            picture = _picture(examples, row)
+            for other in others:
                 renamed = [[ids[other] if w == word else w for w in ws] for ws in naming[row]]
-                picture = dyed(_picture(examples, row), name, other)
-                yield row, renamed, run.codebook.quantize(features, picture[None])[0]
+                copy = dyed(picture, name, other)
+                yield row, renamed, run.codebook.quantize(features, copy[None])[0]
 
 
 def _picture(examples: train.Examples, row: int) -> Tensor:
