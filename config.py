@@ -1,4 +1,4 @@
-"""Every setting of a run, and the presets that choose them. Each is also a flag of train.py."""
+"""Every setting of a run, and the presets that choose them. A `setting` is also a flag."""
 
 import argparse
 from collections.abc import Callable
@@ -91,6 +91,8 @@ class Config(older.OlderSettings):
     paint_temperature: float = setting(0.9, "randomness of painting; 0 is the arg-max")
     guidance: float = setting(2.0, "how far painting leans from no prompt towards the prompt")
 
+    # No flag sets these two.
+    close_up: float = 0.0  # an edit zooms in until its box is this share of the picture's side
     unified: bool = False  # the run is of format 3, and has model.py's Transformer
 
     def __post_init__(self) -> None:
@@ -131,6 +133,7 @@ _LAPTOP = replace(
     gan_steps=3000,
     paint_temperature=0.9,
     guidance=2.0,
+    close_up=0.7,  # 6 x 6 cells, in a rim of one. A scene's shapes have one size, so it has none
 )
 PRESETS = {
     "scenes": replace(

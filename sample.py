@@ -28,7 +28,7 @@ from confidence import confidence_of
 from config import CAPTIONS, CELLS, MASK, by_format
 from console import InputError, command
 from decode import fill_picture, write_in_turn
-from edit import Box, mask_box, paste_box, photo_tokens
+from edit import Box, close_up, mask_box, paste_box, photo_tokens
 from figures import enlarged
 from files import open_photo, to_image, to_pixels, to_rgb
 from files.batches import photo_batches
@@ -147,8 +147,9 @@ def name_key(name: str) -> int:
 def repaint(
     run: Run, photo: Image.Image, box: Box, captions: Sequence[str], seed: int
 ) -> tuple[Tensor, Tensor]:
-    """Not in the paper: `paint_steps`, from a photo whose box alone is masked. See edit.py."""
-    start = mask_box(photo_tokens(run, photo), box)
+    """Not in the paper: `paint_steps`, from a close-up whose box alone is masked. See edit.py."""
+    part, box = close_up(run, photo, box)
+    start = mask_box(photo_tokens(run, part), box)
     return paint_steps(run, captions, seed, start=start)
 
 
