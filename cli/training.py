@@ -26,7 +26,7 @@ from run_folder import (
 from start import learn_words
 
 _FULL_DATASET = 6000  # photos that the presets' schedules suit; fewer shrink them in proportion
-_LEAST_SCHEDULE = 1 / 30  # of a preset's steps, however few the photos
+_LEAST_SCHEDULE = 1 / 30  # of a preset's steps, from nothing. Tuning so long would wreck a run
 _TUNING_RATE = 1 / 4  # of the parent's learning rate, so that what it knows is not washed out
 _EXAMPLES = 3  # captions shown before training
 _LENGTHS = ("transformer_steps", "gan_steps")
@@ -88,7 +88,8 @@ def plan(args: argparse.Namespace) -> tuple[Path, Config, Dataset]:
 
     dataset = load_dataset(config)
     if config.data and args.preset != "paper":
-        share = min(max(len(dataset["train"]) / _FULL_DATASET, _LEAST_SCHEDULE), 1)
+        least = 0 if args.init and not config.is_older else _LEAST_SCHEDULE
+        share = min(max(len(dataset["train"]) / _FULL_DATASET, least), 1)
         shortened = {name: math.ceil(share * steps) for name, steps in lengths.items()}
         config = replace(config, **(shortened | given))
     return folder, config, dataset

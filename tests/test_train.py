@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import shlex
 import shutil
@@ -19,6 +20,7 @@ import run_folder
 import scenes
 import train
 from config import PRESETS
+from data import load_dataset
 from model import UnifiedTransformer
 from older.transformer import Transformer as OlderTransformer
 from run_folder import load_run
@@ -140,11 +142,13 @@ def test_fine_tuning_adds_new_words_and_starts_from_the_old_weights(
     )
 
 
-def test_fine_tuning_a_small_run_does_not_shorten_its_schedule_again(cli, no_report, own_photos):
+def test_fine_tuning_is_as_short_as_its_photos_are_few(cli, no_report, own_photos):
     cli("train", *TINY, "--data", own_photos, "--steps", 1)
     cli("train", "--init", "runs/mine", "--data", own_photos, "--steps", 1, "--device", "cpu")
     first, tuned = (load_run(f"runs/{name}").config for name in ("mine", "mine-2"))
-    assert first.transformer_steps == tuned.transformer_steps < PRESETS["laptop"].transformer_steps
+    whole = PRESETS["laptop"].transformer_steps
+    assert first.transformer_steps == whole / 30
+    assert tuned.transformer_steps == math.ceil(whole * len(load_dataset(tuned)["train"]) / 6000)
 
 
 def test_resume_finds_the_run_of_its_own_data_and_may_lower_the_rates(cli, no_report, own_photos):
