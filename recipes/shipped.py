@@ -58,8 +58,8 @@ TRUNK: dict[str, Any] = {
     "accumulate": 1,  # painting gains more from many steps than from large ones
     "learning_rate": 1.5e-3,
 }
-BRANCH: dict[str, Any] = {"transformer_steps": 2000, "paint_every": 8, "learning_rate": 6e-4}
-BRANCHES = {"model": 1.75, "baseline": 0.0}  # the weight of unlikelihood in each
+BRANCH: dict[str, Any] = {"transformer_steps": 2400, "paint_every": 8, "learning_rate": 6e-4}
+BRANCHES = {"model": 2.0, "baseline": 0.0}  # the weight of unlikelihood in each
 _COCO_SETS = 2  # times as often as other photos: COCO is most like what people photograph
 
 
