@@ -79,11 +79,13 @@ _ON_PHOTOS: dict[str, Row] = {
     "feature dropout": ({}, {"feature_dropout": 0.0}),
     "a liking for near tokens": ({"model.Nearness.forward": lambda *_: 0}, {}),
     "whole words": (_PIECES, {}),
+    "cells but for their mean": ({}, {"seen_cells": 1}),
 }
+ANY_NEIGHBOURS = {"decode.has_surer_neighbour": lambda _, masked: masked & ~masked}
 _IN_DECODING: dict[str, dict[str, Any]] = {
     "nothing": {},
     "three lengths": {"decode.at_likely_lengths": _at_one_length},
-    "no two neighbours": {"decode.has_surer_neighbour": lambda _, masked: masked & ~masked},
+    "no two neighbours": ANY_NEIGHBOURS,
 }
 _IN_PAINTING: dict[str, Row] = {
     "nothing": ({}, {}),

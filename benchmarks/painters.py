@@ -7,19 +7,26 @@ All of them use the shipped model's visual tokens and generator, so only the Tra
 
 import os
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
+from statistics import fmean
 
 import evaluate
-from benchmarks.common import Row, patched, result_table, trained_transformer, tuned
+import sample
+from benchmarks.common import Row, header, patched, result_table, row, trained_transformer, tuned
 from comparison import Result
 from config import CAPTIONS, PRESETS
 from console import Parser, command
 from data import load_dataset
-from run_folder import SHIPPED, load_run
+from recipes.colours import standing_out
+from run_folder import SHIPPED, Run, load_run
 
 _STEPS = 500  # of painting: five minutes on one core
 _BUDGET = replace(PRESETS["laptop"], task="t2i", backbone="siglip", transformer_steps=_STEPS)
 _SCORED = 300  # validation photos
+_COLOURS = ("red", "orange", "yellow", "green", "blue", "purple", "pink")
+_CLOTHED = ("a boy in a {} jacket", "a woman in a {} top", "a girl in a {} dress")
+_SEEDS = 5  # paintings of each, in each colour
 _FIVE = "one to five captions"
 _ONE = "one caption"
 _ROWS: dict[str, Row] = {
@@ -41,6 +48,16 @@ def _as_trained(one: Result) -> Result:
     )
 
 
+def _right_colours(painter: Run) -> float:
+    """How often, in percent, the clothes' colour is the one that stands out most. Chance is 14."""
+    right = []
+    for colour, prompt, seed in product(_COLOURS, _CLOTHED, range(_SEEDS)):
+        _, picture = sample.paint_steps(painter, [prompt.format(colour)], seed)
+        shares = {name: standing_out(picture.cpu(), name) for name in _COLOURS}
+        right.append(all(shares[colour] > shares[name] for name in _COLOURS if name != colour))
+    return 100 * fmean(right)
+
+
 @command()
 def main() -> None:
     parser = Parser(__doc__)
@@ -54,11 +71,13 @@ def main() -> None:
     photos = load_dataset(config)["val"][:_SCORED]
 
     results = {}
+    header("painter", "clothes of the right colour, %")
     for name, (changes, settings) in _ROWS.items():
         with patched(changes | {"features.Codebook.fit": lambda *_: lender.codebook}):
             run = trained_transformer(args.out, name, replace(config, **settings), lender.device)
             painter = replace(tuned(run, task="t2i"), generator=lender.generator)
             results[name] = evaluate.measure(painter, photos)
+            row(name, _right_colours(painter))
     result_table(results, ("fid_1", "fid_5", "nearer_1", "nearer_5"))
     papers = {"trained and prompted with one": _as_trained(results[_ONE]), "five": results[_FIVE]}
     result_table(papers, ("fid_5", "nearer_5"))

@@ -59,6 +59,9 @@ def main() -> None:
     score("true tokens, mean patches", 255 * mosaic(run.codebook.patches, cells, size))
     rendered = [sample.render(run, part, Noise(0, part)) for part in cells.split(evaluate.BATCH)]
     score("true tokens, generator", 255 * torch.cat(rendered))
+    score(
+        "five captions, no guidance", evaluate.paint_all(tuned(run, guidance=0), photos, CAPTIONS)
+    )
     authors = tuned(run, paint_steps=PRESETS["paper"].paint_steps, **PLAIN)
     for how, painter in {"": run, ", the authors' 4 arg-max steps": authors}.items():
         score(f"one caption{how}", evaluate.paint_all(painter, photos, 1))
