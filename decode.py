@@ -10,7 +10,6 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from config import CAPTIONS, MASK, PAD, Config
@@ -108,7 +107,7 @@ def fill_caption(
         again = schedule(start, progress)
         if config.order == "left":  # not in the paper: settle the words in reading order
             return guess, -torch.ones_like(confidence).cumsum(1), again
-        waits = has_surer_neighbour(confidence, masked)
+        waits = has_surer_rival(guess, confidence, masked)
         again = again.maximum(waits.sum(1, keepdim=True))
         return guess, confidence.masked_fill(waits, -math.inf), again
 
@@ -169,12 +168,17 @@ def at_likely_lengths(start: Tensor, lengths: Tensor, written: Tensor) -> Tensor
     return torch.where(is_beyond & is_blank[:, None, None], PAD, start[:, None])
 
 
-def has_surer_neighbour(confidence: Tensor, masked: Tensor) -> Tensor:
-    """Blanks that must wait, (B, L). Neighbours are guessed without knowing each other: "a a"."""
-    of_blanks = F.pad(confidence.masked_fill(~masked, -math.inf), (1, 1), value=-math.inf)
-    left = of_blanks[:, :-2]
-    right = of_blanks[:, 2:]
-    return masked & ((left >= confidence) | (right > confidence))
+def has_surer_rival(guess: Tensor, confidence: Tensor, masked: Tensor) -> Tensor:
+    """Blanks that must wait, (B, L), since the guesses of one pass do not know of each other.
+
+    Neighbours clash ("a the"), and so do blanks with the same guess ("white and white").
+    """
+    place = torch.arange(guess.shape[1], device=guess.device)
+    is_beside = (place[:, None] - place).abs() == 1  # (L, L)
+    is_same = guess[:, :, None] == guess[:, None]  # (B, L, L)
+    rank = confidence.argsort(dim=1, descending=True, stable=True).argsort(dim=1)  # 0 is surest
+    is_surer = masked[:, None] & (rank[:, None] < rank[:, :, None])
+    return masked & (is_surer & (is_beside | is_same)).any(2)
 
 
 # ---- Names that releases 0.1 and 0.2 offered here. No command uses them. ----
@@ -190,7 +194,7 @@ paint_cells = partial(_older.paint_cells, fill_picture)
 
 __all__ = [
     "mask_predict", "Predict", "schedule", "choose", "fill_picture", "fill_caption",
-    "write_in_turn", "at_likely_lengths", "has_surer_neighbour", "DRAFTS", "NEVER", "Noise",
+    "write_in_turn", "at_likely_lengths", "has_surer_rival", "DRAFTS", "NEVER", "Noise",
     "Dice", "CANDIDATES", "RETRIES", "paint_cells", "photo_words", "render", "write_caption",
     "write_captions",
 ]  # fmt: skip

@@ -81,11 +81,11 @@ _ON_PHOTOS: dict[str, Row] = {
     "whole words": (_PIECES, {}),
     "cells but for their mean": ({}, {"seen_cells": 1}),
 }
-ANY_NEIGHBOURS = {"decode.has_surer_neighbour": lambda _, masked: masked & ~masked}
+NO_WAITING = {"decode.has_surer_rival": lambda _, __, masked: masked & ~masked}
 _IN_DECODING: dict[str, dict[str, Any]] = {
     "nothing": {},
     "three lengths": {"decode.at_likely_lengths": _at_one_length},
-    "no two neighbours": ANY_NEIGHBOURS,
+    "rivals waiting": NO_WAITING,
 }
 _IN_PAINTING: dict[str, Row] = {
     "nothing": ({}, {}),

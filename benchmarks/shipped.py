@@ -7,7 +7,7 @@ python -m benchmarks.shipped --data coco/dataset_coco.json --tune-on everyday
 
 import evaluate
 from benchmarks.common import as_diverse, patched, result_table, tuned
-from benchmarks.departures import ANY_NEIGHBOURS
+from benchmarks.departures import NO_WAITING
 from config import Config
 from console import Parser, command
 from data import load_dataset
@@ -32,9 +32,9 @@ def main() -> None:
     runs[f"the baseline at temperature {sampled.config.caption_temperature}"] = sampled
     runs |= {f"pretrained, {steps} passes": tuned(method, caption_steps=steps) for steps in _PASSES}
     results = {name: evaluate.measure(run, photos) for name, run in runs.items()}
-    with patched(ANY_NEIGHBOURS):
+    with patched(NO_WAITING):
         for name in ("pretrained", f"pretrained, {_PASSES[0]} passes"):
-            results[f"{name}, neighbours settling together"] = evaluate.measure(runs[name], photos)
+            results[f"{name}, no rival waits"] = evaluate.measure(runs[name], photos)
     result_table(results, _KEYS)
 
 

@@ -20,7 +20,7 @@ from decode import (
     choose,
     fill_caption,
     fill_picture,
-    has_surer_neighbour,
+    has_surer_rival,
     mask_predict,
     schedule,
     write_in_turn,
@@ -144,21 +144,28 @@ def test_each_of_k_passes_settles_a_kth_of_the_words_the_surest_first():
     assert steps[-1].tolist() == [3, 4, 5, 6, 7, 8, 9, 10]
     assert len(model.shown) == 2
 
-    model = Script([3] * 8, [2, 8, 3, 7, 1, 6, 4, 5])
+    model = Script(range(3, 11), [2, 8, 3, 7, 1, 6, 4, 5])
     assert settled(fill(model)[0][:2]) == [[1, 3], [1, 3, 5, 7]]
 
 
 def test_a_blank_waits_for_a_surer_blank_beside_it_and_of_two_equals_the_left_goes_first():
     confidence = torch.tensor([[-1.0, -2, -3, -1, -1, 0, -5]])
     masked = torch.tensor([[True, True, True, True, True, False, True]])
-    waits = has_surer_neighbour(confidence, masked)
+    waits = has_surer_rival(torch.arange(7)[None], confidence, masked)
     assert waits.tolist() == [[False, True, True, False, True, False, False]]
+
+
+def test_a_blank_waits_for_a_surer_blank_with_the_same_guess_but_not_for_a_settled_word():
+    guess = torch.tensor([[5, 9, 5, 9, 6, 9, 9]])
+    confidence = torch.tensor([[-2.0, 0, -1, 0, -3, 0, -4]])
+    masked = torch.tensor([[True, False, True, False, True, False, True]])
+    assert has_surer_rival(guess, confidence, masked).nonzero().tolist() == [[0, 0]]
 
 
 @pytest.mark.parametrize("k", [2, 3, 8])
 def test_no_two_neighbouring_blanks_settle_in_one_pass_until_the_last(k):
     for _ in range(30):
-        steps, _ = fill(Script([3] * 8, torch.randint(1, 6, (8,)).tolist()), caption_steps=k)
+        steps, _ = fill(Script(range(3, 11), torch.randint(1, 6, (8,)).tolist()), caption_steps=k)
         for before, after in pairwise([torch.tensor(BLANK), *steps[:-1]]):
             settles = (before == MASK) & (after != MASK)
             assert not (settles[1:] & settles[:-1]).any()
