@@ -2,15 +2,16 @@
 
 python -m recipes.shipped DATA    DATA holds flickr8k/, everyday/ and captions/
 
-    root -> trunk -> model
-      |          `-> baseline
+    root -> trunk -> model    -> model-polished
+      |          `-> baseline -> baseline-polished
       `-> generator
 
 The root and the trunk learn both directions with no unlikelihood, from real photos and imagined
 ones (imagined.py), and from each caption on its own. The trunk paints more often, and adds lessons
 in colour (colours.py). The model and its baseline read whole sets of captions, and differ in that
-loss alone. All are trained by train.py's own loop. The GAN needs only the visual tokens, so
-`--stage generator` can run on another core as soon as the root has begun.
+loss alone. Each ends with a short polish of its captions. All are trained by train.py's own loop.
+The GAN needs only the visual tokens, so `--stage generator` can run on another core as soon as the
+root has begun.
 """
 
 from dataclasses import replace
@@ -27,7 +28,7 @@ from features import extract
 from recipes.colours import with_colour_lessons
 from recipes.examples import to_caption, to_paint
 from recipes.sources import Sources
-from run_folder import Run, has_begun, load_run, save_run, write_config
+from run_folder import Run, has_begun, load_run, read_config, save_run, write_config
 
 ROOT = replace(
     PRESETS["laptop"],
@@ -49,6 +50,7 @@ ROOT = replace(
     weight_decay=0.1,
     gan_width=24,
     gan_steps=2000,
+    paint_temperature=1.3,  # cooler paintings often leave their subject out
 )
 # What each later stage changes of its parent's settings.
 TRUNK: dict[str, Any] = {
@@ -59,6 +61,7 @@ TRUNK: dict[str, Any] = {
     "learning_rate": 1.5e-3,
 }
 BRANCH: dict[str, Any] = {"transformer_steps": 2400, "paint_every": 8, "learning_rate": 6e-4}
+POLISH: dict[str, Any] = {"task": "i2t", "transformer_steps": 400, "learning_rate": 2e-4}
 BRANCHES = {"model": 2.0, "baseline": 0.0}  # the weight of unlikelihood in each
 _COCO_SETS = 2  # times as often as other photos: COCO is most like what people photograph
 
@@ -74,13 +77,13 @@ def begin(folder: Path, config: Config, sources: Sources, device: torch.device) 
 
 def train_transformer(run: Run, sources: Sources, stage: str) -> None:
     examples = to_caption(run, sources)
-    if stage in BRANCHES:
+    if stage in ("root", "trunk"):
+        examples = examples.one_by_one()
+    else:
         times = [_times_read(photo) for photo in sources.real + sources.unseen]
         examples = examples.repeated(times)
-    else:
-        examples = examples.one_by_one()
     pictures = to_paint(run, sources)
-    if stage != "root":
+    if stage in ("trunk", *BRANCHES):
         pictures = with_colour_lessons(run, pictures)
     val = train.tokenize(run, *extract(sources.val, run.config, run.device))
     train.train_transformer(run, examples, val, to_paint=pictures)
@@ -103,15 +106,17 @@ def train_transformers(root: Run, sources: Sources) -> None:
     train_transformer(root, sources, "root")
     trunk = grow(root, sources, "trunk", TRUNK)
     for stage, weight in BRANCHES.items():
-        grow(trunk, sources, stage, BRANCH | {"unlikelihood": weight})
+        branch = grow(trunk, sources, stage, BRANCH | {"unlikelihood": weight})
+        grow(branch, sources, f"{stage}-polished", POLISH)
 
 
 def export(out: Path) -> None:
     """Each branch with the root's generator, in half precision."""
     generator = load_run(out / "root", "cpu").generator
     for name in BRANCHES:
-        run = load_run(out / name, "cpu")
-        run = replace(run, config=replace(run.config, init=""), generator=generator)
+        run = load_run(out / f"{name}-polished", "cpu")
+        config = replace(read_config(out / name), init="")  # of both directions, to fine-tune with
+        run = replace(run, config=config, generator=generator)
         save_run(run, out / "exported" / name, torch.float16)
 
 

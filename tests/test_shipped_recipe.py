@@ -74,8 +74,10 @@ def test_an_imagined_photo_is_new_each_time_and_has_no_cells_of_its_own(root, so
 def test_the_recipe_learns_words_that_no_photo_has_and_exports_a_model_and_its_baseline(
     root, sources, monkeypatch
 ):
-    for name in ("TRUNK", "BRANCH"):
-        monkeypatch.setattr(shipped, name, {"transformer_steps": 4, "learning_rate": 0.005})
+    short = {"transformer_steps": 4, "learning_rate": 0.005}
+    monkeypatch.setattr(shipped, "TRUNK", short)
+    monkeypatch.setattr(shipped, "BRANCH", short)
+    monkeypatch.setattr(shipped, "POLISH", shipped.POLISH | {"transformer_steps": 2})
     shipped.train_transformers(root, sources)
     train.train_gan(root, examples.to_paint(root, sources))
     shipped.export(Path("out"))
