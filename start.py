@@ -2,12 +2,14 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from config import Config, by_format
+from decode import DRAFTS
 from features import cached
 from model import UnifiedTransformer
 from older import training as older
@@ -15,6 +17,7 @@ from run_folder import Run, WordCounts
 from text import Vocabulary
 
 _STANDARDISING_PHOTOS = 200  # enough for each feature's mean and spread
+_LOYALTY = 2  # a new length must be this many times as common as a parent's to replace it
 _WEAK_DIRECTION = 0.05  # of the strongest: fitting weaker ones would only fit noise
 
 
@@ -33,7 +36,8 @@ def untrained_transformer(
 ) -> tuple[UnifiedTransformer, WordCounts]:
     """It need not learn what can be counted: features' means, captions' lengths, common words."""
     spaced = files[:: math.ceil(len(files) / _STANDARDISING_PHOTOS)]
-    lengths = likely_lengths(captions, config.length)
+    known = parent.transformer.lengths[:DRAFTS].tolist() if parent else []
+    lengths = likely_lengths(captions, config.length, known)
     model = UnifiedTransformer(config, words, codes, cached(spaced, "features"), lengths)
 
     ids = torch.tensor([word for caption in captions for word in caption], dtype=torch.long)
@@ -45,9 +49,14 @@ def untrained_transformer(
     return model, uses
 
 
-def likely_lengths(captions: list[list[int]], longest: int) -> Tensor:
-    """1 to `longest`: first the lengths that most captions have, then the nearest to those."""
+def likely_lengths(captions: list[list[int]], longest: int, known: Sequence[int] = ()) -> Tensor:
+    """1 to `longest`: first the lengths that most captions have, then the nearest to those.
+
+    A parent writes at the `known` lengths, and the luck of a few captions should not unseat them.
+    """
     counts = Counter(len(caption) for caption in captions)
+    for length in known:
+        counts[length] *= _LOYALTY
     [(usual, _)] = counts.most_common(1)
     cut = max(0, usual - longest)  # what the usual caption loses, if it is too long
     ranked = sorted(range(1, longest + 1), key=lambda n: (-counts[n + cut], abs(n - usual)))

@@ -221,6 +221,12 @@ def test_lengths_are_ranked_by_how_many_captions_have_them_and_then_by_nearness(
     assert likely_lengths(captions, 6).tolist() == [5, 2, 6, 4, 3, 1]
 
 
+def test_a_parents_lengths_give_way_only_to_much_commoner_ones():
+    captions = [[3] * length for length in [2] * 7 + [6] * 4 + [4] * 3]
+    assert likely_lengths(captions, 6).tolist()[:3] == [2, 6, 4]
+    assert likely_lengths(captions, 6, known=[4, 5]).tolist()[:3] == [2, 4, 6]
+
+
 def test_if_every_caption_is_cut_the_longest_lengths_are_the_likeliest():
     assert likely_lengths([[3] * 9, [3] * 10], 4).tolist() == [4, 3, 2, 1]
 
