@@ -49,8 +49,10 @@ ROOT = replace(
     learning_rate=2e-3,
     weight_decay=0.1,
     gan_width=24,
-    gan_steps=2000,
-    paint_temperature=1.3,  # cooler paintings often leave their subject out
+    gan_steps=5000,
+    gan_warmup=0.01,  # 50 steps: the mean patches are a good start already
+    paint_temperature=1.4,  # cooler paintings leave their subject out; hotter ones look less real
+    guidance=1.0,  # more makes flat patches of the colour that was asked for
 )
 # What each later stage changes of its parent's settings.
 TRUNK: dict[str, Any] = {

@@ -10,6 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import AutoTokenizer, SiglipTextModel
 
+from console import mixed_precision
 from files import write_tensors
 from files.downloads import COMMITS
 
@@ -48,7 +49,9 @@ def _fill_cache(texts: list[str]) -> None:
         ids = tokenizer(
             chunk, padding="max_length", truncation=True, max_length=_TOKENS, return_tensors="pt"
         ).input_ids
-        vectors = torch.cat([tower(input_ids=batch).pooler_output for batch in ids.split(_BATCH)])
+        with mixed_precision(tower.device):
+            batches = [tower(input_ids=batch).pooler_output for batch in ids.split(_BATCH)]
+        vectors = torch.cat(batches)
         listed = json.dumps(chunk)
         path = _FOLDER / f"{hashlib.sha256(listed.encode()).hexdigest()}.safetensors"
         write_tensors(path, {"vectors": vectors.half()}, {"texts": listed})

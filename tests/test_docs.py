@@ -56,7 +56,7 @@ def examples(tiny_run, monkeypatch):
     chinese = ["image\tcaption", *(f"{number}.jpg\t一个红色的圆。" for number in range(8))]
     Path("flickr8k/chinese.tsv").write_text("\n".join(chinese), encoding="utf-8")
     shutil.copy("mine/0.jpg", "x.jpg")
-    for run in ("pretrained", "pretrained/resnet"):
+    for run in ("pretrained", "pretrained/baseline", "pretrained/resnet"):
         shutil.copytree(tiny_run, run)
     Path("cache/scenes").mkdir(parents=True)
     scenes.scene_file(scenes.SPLITS["val"][0])

@@ -1,6 +1,7 @@
-"""Both shipped runs must keep opening, and saying what they say. None of this downloads SigLIP."""
+"""The shipped runs must keep opening, and saying what they say. None of this downloads SigLIP."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from huggingface_hub import try_to_load_from_cache
 from config import PLAIN
 from decode import write_captions
 from files.downloads import COMMITS
-from run_folder import SHIPPED
+from run_folder import SHIPPED, read_config
 from sample import caption_features, load_run, paint, paint_steps
 from text import MASK
 
@@ -33,6 +34,12 @@ def colour(run, prompt, box=(0, 0, 64, 64)):
 def test_they_are_small_and_the_light_one_is_in_format_1():
     assert json.loads((SHIPPED / "resnet" / "config.json").read_text())["format"] == 1
     assert sum(file.stat().st_size for file in SHIPPED.rglob("*.*")) <= 45e6
+
+
+def test_the_main_one_is_todays_model_and_its_baseline_lacks_only_the_loss():
+    main, baseline = (read_config(SHIPPED / name) for name in ("", "baseline"))
+    assert not main.is_older and not main.diversity
+    assert replace(main, unlikelihood=0.0) == baseline != main
 
 
 def test_it_paints_grass_green_the_sea_blue_green_snow_bright_and_night_dark(run):

@@ -11,6 +11,7 @@ import scenes
 import train
 from data import Photo
 from features import cached
+from run_folder import SHIPPED, read_config
 from sample import caption, load_run, paint
 
 pytest.importorskip("transformers")
@@ -87,6 +88,12 @@ def test_the_recipe_learns_words_that_no_photo_has_and_exports_a_model_and_its_b
     assert not model.transformer.words.equal(baseline.transformer.words)
     assert caption(baseline, sources.val[0].path, given=["a zebra [MASK]"]) == ["a zebra grazes"]
     assert paint(model, "a red circle").size == (model.config.picture_size,) * 2
+
+
+def test_the_shipped_model_has_the_recipes_settings():
+    config = read_config(SHIPPED)
+    stages = shipped.TRUNK | shipped.BRANCH | {"unlikelihood": shipped.BRANCHES["model"]}
+    assert config == replace(shipped.ROOT, seed=config.seed, **stages)
 
 
 def test_dye_changes_what_has_the_colour_and_keeps_its_shade():
