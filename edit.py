@@ -10,6 +10,7 @@ A box is its left, top, right and bottom, in shares of the photo.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from PIL import Image
@@ -21,6 +22,7 @@ from run_folder import Run
 
 Box = Sequence[float]
 
+_INSISTENCE = 2  # times a painting's guidance: with less, a new colour comes out patchy
 _SEAM = 1 / 32  # of the picture's side, which hides the edge, and costs little box
 _WIDEST_SEAM = 1 / 4  # of the box's side, so that the middle of a small box is still all painting
 
@@ -46,6 +48,13 @@ def _with_rim(low: float, high: float, share: float, pixels: int) -> tuple[int, 
     """The span of which `low` to `high` is the middle `share`, as far as the photo goes."""
     rim = (high - low) * (1 / share - 1) / 2 if share else math.inf
     return math.floor(max(0, low - rim) * pixels), math.ceil(min(1, high + rim) * pixels)
+
+
+def insisting(run: Run) -> Run:
+    """The run with a close-up's guidance, which has the rim to outvote."""
+    if not run.config.close_up:
+        return run
+    return replace(run, config=replace(run.config, guidance=_INSISTENCE * run.config.guidance))
 
 
 def photo_tokens(run: Run, photo: Image.Image) -> Tensor:

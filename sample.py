@@ -28,7 +28,7 @@ from confidence import confidence_of
 from config import CAPTIONS, CELLS, MASK, by_format
 from console import InputError, command
 from decode import fill_picture, write_in_turn
-from edit import Box, close_up, mask_box, paste_box, photo_tokens
+from edit import Box, close_up, insisting, mask_box, paste_box, photo_tokens
 from figures import enlarged
 from files import open_photo, to_image, to_pixels, to_rgb
 from files.batches import photo_batches
@@ -150,7 +150,7 @@ def repaint(
     """Not in the paper: `paint_steps`, from a close-up whose box alone is masked. See edit.py."""
     part, box = close_up(run, photo, box)
     start = mask_box(photo_tokens(run, part), box)
-    return paint_steps(run, captions, seed, start=start)
+    return paint_steps(insisting(run), captions, seed, start=start)
 
 
 # The commands

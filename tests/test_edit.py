@@ -51,6 +51,14 @@ def test_in_a_close_up_the_box_is_most_of_the_picture_and_a_rim_stays(run, speck
     assert steps[-1].view(8, 8)[~inside].equal(around.view(8, 8)[~inside])
 
 
+@pytest.mark.parametrize(("zoom", "guidance"), [(0.0, 1.5), (0.7, 3.0)])
+def test_a_close_up_alone_is_painted_at_twice_the_guidance(run, speckled, zoom, guidance):
+    editor = tuned(run, close_up=zoom, guidance=1.5)
+    with patch("sample.paint_batch", wraps=paint_batch) as painting:
+        repaint(editor, speckled, (0.25, 0.5, 0.5, 1), ["a circle"], 0)
+    assert painting.call_args.args[0].config.guidance == guidance
+
+
 def test_a_close_up_goes_back_where_it_came_from(run):
     run = tuned(run, close_up=0.7)
     photo = scenes.draw(0).resize((256, 256))
