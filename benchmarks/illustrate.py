@@ -6,6 +6,7 @@ python -m benchmarks.illustrate
 import colorsys
 from pathlib import Path
 
+import skimage.data
 import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
@@ -20,11 +21,11 @@ from config import CAPTIONS, GRID, MASK
 from console import Parser, command
 from data import Photo, load_dataset
 from features import cached, extract
-from figures import titled
+from figures import enlarged, titled
 from files import open_photo, to_image, write_image
 from gan import mosaic
 from noise import Noise
-from run_folder import Run, load_run
+from run_folder import SHIPPED, Run, load_run
 
 SIZE = (192, 192)
 PROMPTS = (
@@ -36,8 +37,17 @@ PROMPTS = (
     "a black dog",
     "a white dog",
 )
+_PHOTOS = ("cat", "coffee", "astronaut", "rocket")  # scikit-image's, all in the public domain
+_EDITS = (
+    ("rocket", (0, 0.7, 1, 1), "a grassy field"),
+    ("rocket", (0.6, 0.5, 0.95, 1), "a white dog"),
+    ("rocket", (0.1, 0.45, 0.4, 1), "a man in a red shirt"),
+    ("coffee", (0.35, 0.2, 0.62, 0.48), "blue water"),
+)
+_EDIT_SEEDS = 4
 _SEEDS = 8  # paintings of each prompt
 _TILE = (96, 96)
+_EDITED = (156, 156)  # five of them are as wide as eight paintings
 _CROP = 48  # pixels of a cell, in the figure of clusters
 _CROPS = 14  # in a row of it
 _INSIDE_SHAPES = [9, 14, 49, 54]  # a cell near the middle of each quarter
@@ -112,10 +122,34 @@ def _experiment(baseline: Run, run: Run, photos: list[Photo]) -> Image.Image:
     return sheet(results)
 
 
+def _sample_photo(name: str) -> Image.Image:
+    return Image.fromarray(getattr(skimage.data, name)())
+
+
+def _captions(baseline: Run, run: Run) -> Image.Image:
+    rows: list[list[Image.Image | list[str]]] = []
+    for photo in map(_sample_photo, _PHOTOS):
+        rows.append([photo, sample.caption(baseline, photo), sample.caption(run, photo)])
+    return figures.sheet(rows, ["", "pretrained/baseline", "pretrained"])
+
+
 def _paintings(run: Run) -> Image.Image:
     rows = []
     for text in PROMPTS:
         tiles = [sample.paint(run, text, seed=seed).resize(_TILE) for seed in range(_SEEDS)]
+        rows.append(titled(text, figures.row(tiles, 4)))
+    return figures.column(rows)
+
+
+def _edits(run: Run) -> Image.Image:
+    rows = []
+    for name, box, text in _EDITS:
+        photo = _sample_photo(name)
+        tiles = [photo.resize(_EDITED)]
+        ImageDraw.Draw(tiles[0]).rectangle([share * _EDITED[0] for share in box], outline="red")
+        for seed in range(_EDIT_SEEDS):
+            _, picture = sample.repaint(run, photo, box, [text], seed)
+            tiles.append(sample.paste_box(run, enlarged(picture, _EDITED[0]), photo, box))
         rows.append(titled(text, figures.row(tiles, 4)))
     return figures.column(rows)
 
@@ -141,6 +175,7 @@ def main() -> None:
         probabilities(each, features, history, list(scenes.COLOURS)) for each in (baseline, run)
     ]
     others = [photo.path for photo in photos[1:]]
+    shipped = load_run(SHIPPED, "cpu")
     drawn = {
         "overview": figures.paper_figure(scene, captions, sample.paint(run, captions)),
         "experiment": _experiment(baseline, run, dataset["test"][:2]),
@@ -153,7 +188,9 @@ def main() -> None:
         "unlikelihood": titled(
             f'After "{history}", the second word of "a _ _ in the _ _"', figures.row(charts)
         ),
-        "paintings": _paintings(load_run(device="cpu")),
+        "captions": _captions(load_run(SHIPPED / "baseline", "cpu"), shipped),
+        "paintings": _paintings(shipped),
+        "edits": _edits(shipped),
     }
     for name, image in drawn.items():
         write_image(out / f"{name}.png", image)

@@ -30,10 +30,10 @@ def main() -> None:
 
     runs = {"pretrained": method, "pretrained/baseline": baseline}
     runs[f"the baseline at temperature {sampled.config.caption_temperature}"] = sampled
-    runs |= {f"pretrained, {steps} passes": tuned(method, caption_steps=steps) for steps in _PASSES}
+    runs |= {f"pretrained, {steps}-pass": tuned(method, caption_steps=steps) for steps in _PASSES}
     results = {name: evaluate.measure(run, photos) for name, run in runs.items()}
     with patched(NO_WAITING):
-        for name in ("pretrained", f"pretrained, {_PASSES[0]} passes"):
+        for name in ("pretrained", f"pretrained, {_PASSES[0]}-pass"):
             results[f"{name}, no rival waits"] = evaluate.measure(runs[name], photos)
     result_table(results, _KEYS)
 
