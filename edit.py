@@ -54,7 +54,9 @@ def insisting(run: Run) -> Run:
     """The run with a close-up's guidance, which has the rim to outvote."""
     if not run.config.close_up:
         return run
-    return replace(run, config=replace(run.config, guidance=_INSISTENCE * run.config.guidance))
+    guidance = _INSISTENCE * run.config.guidance
+    config = replace(run.config, guidance=guidance)
+    return replace(run, config=config)
 
 
 def photo_tokens(run: Run, photo: Image.Image) -> Tensor:
