@@ -7,10 +7,18 @@ from collections import Counter
 from itertools import zip_longest
 from pathlib import Path
 
-from console import InputError
-from files.photos import has_photo_suffix
-from files.records import CAPTION_COLUMNS, IMAGE_COLUMNS, Rows, bare, find_columns, read_record
-from files.remarks import Remark, excerpt
+from support.console import InputError
+
+from support.photos import has_photo_suffix
+from support.readers.records import (
+    CAPTION_COLUMNS,
+    IMAGE_COLUMNS,
+    Rows,
+    bare,
+    find_columns,
+    read_record,
+)
+from support.readers.remarks import Remark, excerpt
 
 DELIMITERS = ",;\t|"
 RARE_IN_TEXT = "\t|"  # so that programs which write such tables often never quote

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from console import InputError
+from support.console import InputError
 
 HOW_TO_SAVE = 'save it as UTF-8 (in Excel: Save As, "CSV UTF-8"; in Notepad: Save As, Encoding)'
 

@@ -3,18 +3,18 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from functools import cache, partial, wraps
+from functools import cache, partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from console import InputError, failing_as, note
-from files.captions import numbered_lines, read_rows
-from files.folders import caption_files, files_under, find_sidecars, is_photo
-from files.photos import OTHER_FORMATS
-from files.records import Photo, Rows, read_record
-from files.remarks import Remark, summarise
-from files.splits import split_of_caption_file, standard_split
-from files.text import read_text
+from support.console import InputError, failing_as, note
+
+from support.photos import OTHER_FORMATS
+from support.readers.captions import numbered_lines, read_rows
+from support.readers.folders import caption_files, files_under, find_sidecars, is_photo
+from support.readers.records import Photo, Rows, read_record
+from support.readers.remarks import Remark, summarise
+from support.readers.splits import split_of_caption_file, standard_split
+from support.readers.text import read_text
 
 
 def read_captions(path: Path, keep_empty: bool = False) -> list[Photo]:
@@ -121,15 +121,3 @@ def read_sidecars(folder: Path) -> Rows:
             lines = numbered_lines(file, read_text(file)) or [(str(file), "")]
             for where, line in lines:
                 yield from read_record({"image": name, "captions": [line]}, where, line, source)
-
-
-def photos_only(reader: Callable[..., Rows]) -> Callable[..., Iterator[Photo]]:
-    """A reader that prints its remarks, for use on its own."""
-
-    @wraps(reader)
-    def read(*args: object, **kwargs: object) -> Iterator[Photo]:
-        rows = list(reader(*args, **kwargs))
-        summarise(row for row in rows if isinstance(row, Remark))
-        return (row for row in rows if isinstance(row, Photo))
-
-    return read

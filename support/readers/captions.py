@@ -5,12 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from console import InputError
-from files.photos import has_photo_suffix
-from files.records import Rows, find_columns, read_record
-from files.remarks import EXCERPT, Remark, excerpt
-from files.tables import TITLE_LINES, read_table
-from files.text import read_text
+from support.console import InputError
+
+from support.photos import has_photo_suffix
+from support.readers.records import Rows, find_columns, read_record
+from support.readers.remarks import EXCERPT, Remark, excerpt
+from support.readers.tables import TITLE_LINES, read_table
+from support.readers.text import read_text
 
 FLICKR_LINE = re.compile(r"(?P<image>[^\t]+)#\d+ *\t(?P<caption>.*)")  # photo.jpg#0 <tab> caption
 CODE_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)  # around a file that was pasted from a chat

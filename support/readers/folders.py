@@ -5,11 +5,12 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from statistics import mode
 
-from console import InputError, note
-from files.captions import read_rows
-from files.photos import OTHER_FORMATS, has_photo_suffix
-from files.records import Photo
-from files.splits import split_of_caption_file
+from support.console import InputError, note
+
+from support.photos import OTHER_FORMATS, has_photo_suffix
+from support.readers.captions import read_rows
+from support.readers.records import Photo
+from support.readers.splits import split_of_caption_file
 
 # What to look for, in this order and in any case.
 CAPTION_FILES = (

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from files.text import read_text
+from support.readers.text import read_text
 
 SPLITS = ("train", "val", "test")  # each is held out more strictly than the one before
 SPLIT_ALIASES = {

@@ -11,9 +11,8 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin
+from support.console import InputError, note
 from torch import Tensor
-
-from console import InputError, note
 
 MAX_PIXELS = 120_000_000  # above a phone's 108 megapixels; as RGB, about half a gigabyte
 MAX_TEXT = 64 * 2**20  # bytes of a PNG's texts. Image generators save whole workflows in them

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from console import note
+from support.console import note
 
 EXAMPLES = 3  # remarks of one kind that are printed; the rest are counted
 EXCERPT = 80  # characters of a line that a message shows

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path, PureWindowsPath
 
-from console import InputError, note
-from files.folders import files_under
-from files.photos import has_photo_suffix
-from files.records import Photo
-from files.splits import split_mentioned, standard_split, strictest
+from support.console import InputError, note
+
+from support.photos import has_photo_suffix
+from support.readers.folders import files_under
+from support.readers.records import Photo
+from support.readers.splits import split_mentioned, standard_split, strictest
 
 NAMED = 10  # missing photos that the note names
 Index = dict[str, list[Path]]  # the end of a path -> the places that end so

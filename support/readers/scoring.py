@@ -4,13 +4,13 @@ from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
 from PIL import Image
+from support.console import InputError, note
 
-from console import InputError, note
-from files.folders import find_photos
-from files.layouts import read_captions
-from files.photos import decoding
-from files.records import Photo
-from files.search import endings
+from support.photos import decoding
+from support.readers.folders import find_photos
+from support.readers.layouts import read_captions
+from support.readers.records import Photo
+from support.readers.search import endings
 
 CaptionSets = list[list[str]]  # the captions of each photo
 

@@ -12,9 +12,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from console import InputError
-from files.remarks import Remark, excerpt
-from files.splits import SPLITS, standard_split
+from support.console import InputError
+
+from support.readers.remarks import Remark, excerpt
+from support.readers.splits import SPLITS, standard_split
 
 MAX_CAPTION = 20_000  # characters. The densest published captions have about a thousand words
 
@@ -53,6 +54,7 @@ class Photo:
     split: str = ""
     id: str = ""  # COCO's number, by which results files name a photo
     path: Path = Path()
+    mirrored: bool = False  # training sees its mirror image
     source: str = field(default="", compare=False)  # the file, and how it was understood
 
 

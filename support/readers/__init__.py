@@ -1,0 +1,1 @@
+"""The formats that datasets come in. docs/datasets.md is their manual."""
