@@ -1,28 +1,43 @@
 """Which files in a folder are photos, and which hold their captions."""
 
 import os
+import re
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path, PurePosixPath
-from statistics import mode
 
 from support.console import InputError, note
-
 from support.photos import OTHER_FORMATS, has_photo_suffix
 from support.readers.captions import read_rows
 from support.readers.records import Photo
+from support.readers.sidecars import Sidecars
 from support.readers.splits import split_of_caption_file
+from support.writes import is_ours
 
-# What to look for, in this order and in any case.
-CAPTION_FILES = (
-    *("dataset_*.json", "annotations/captions_*.json", "captions_*.json"),
-    *("Flickr8k.token.txt", "*.token", "captions.*", "metadata.*", "results.csv", "*/metadata.*"),
-    *("*.csv", "*.tsv", "*.jsonl", "*.json"),
+# What to look for, best first. A pattern that starts with / starts at the folder's top.
+_BEFORE_SIDECARS = (
+    ("/dataset_*.json",),
+    ("/annotations/captions_*.json", "/captions_*.json"),
+    ("/flickr8k.token.txt", "/*.token"),
+    ("/captions.*", "/metadata.*", "/results.csv"),
+    ("/*/metadata.*",),
+    ("/*.csv", "/*.tsv", "/*.jsonl", "/*.json"),
+    ("metadata.*",),
 )
-NESTED_FILES = ("metadata.*", "captions.*", "*.csv", "*.tsv", "*.jsonl", "*.json")  # at any depth
-TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
-SIDECAR_SUFFIXES = (".txt", ".caption")
-TEXT_SUFFIXES = (*TABLE_SUFFIXES, ".json", ".txt", ".token")
-HUB_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")  # no captions
+_AFTER_SIDECARS = (
+    ("captions.*",),
+    ("captions_*.json", "flickr8k.token.txt", "*.token"),
+    ("*.csv", "*.tsv", "*.jsonl", "*.json"),
+)
+_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".txt", ".token")
+# Hugging Face's descriptions, COCO's other tasks, which take gigabytes to parse, and its results.
+_NO_CAPTIONS = re.compile(
+    r"(dataset_(infos?|dict)|(instances|person_keypoints)_.*|(panoptic|stuff)_\w+\d{4}"
+    r"|captions_\w+_results)\.json"
+)
+_EVALUATE_FILE = re.compile(r"(captions-\d+|scores)\.jsonl")
+_SAMPLE_COLUMNS = re.compile(rb'"confidence":\s*\[|image\W+captions\W+confidence\b')
+_COCO_YEAR = re.compile(r"(?:train|val)(2014|2017)")
 
 
 def files_under(folder: Path) -> list[Path]:
@@ -32,76 +47,99 @@ def files_under(folder: Path) -> list[Path]:
         above = Path(at).relative_to(folder)
         places += [above / name for name in names if not name.startswith(".")]
         visible = [name for name in folders if not name.startswith(".")]
-        folders[:] = [name for name in visible if not leads_back(Path(at, name))]
+        folders[:] = [name for name in visible if not _leads_back(Path(at, name))]
     return sorted(places)
 
 
-def leads_back(folder: Path) -> bool:
+def _leads_back(folder: Path) -> bool:
     """Whether this is a link to a folder that it lies in, which a walk would never leave."""
     return folder.is_symlink() and folder.resolve() in map(Path.resolve, folder.absolute().parents)
-
-
-def find_photos(path: Path) -> list[Path]:
-    """The photos in and under a folder, by name. Anything but a folder is taken to be a photo."""
-    if not path.is_dir():
-        return [path]
-    found = [path / place for place in files_under(path) if is_photo(place)]
-    if not found:
-        raise InputError(f"{path}: no photos in this folder")
-    return found
 
 
 def is_photo(place: Path) -> bool:
     return has_photo_suffix(place.name) or place.suffix.lower() in OTHER_FORMATS
 
 
-def find_sidecars(places: list[Path]) -> dict[Path, Path]:
-    """The text file beside each photo that has one: p1.txt or p1.png.txt for p1.png."""
-    texts = {}
-    for place in places:
-        if place.suffix.lower() in SIDECAR_SUFFIXES:
-            texts[place.parent, place.stem.lower()] = place
-    sidecars = {}
-    for photo in places if texts else []:
-        if has_photo_suffix(photo.name):
-            text = texts.get((photo.parent, photo.name.lower()))
-            text = text or texts.get((photo.parent, photo.stem.lower()))
-            if text:
-                sidecars[photo] = text
-    return sidecars
+def without_our_pictures(folder: Path, places: list[Path]) -> list[Path]:
+    """What our commands drew is no photo of a folder, unless it has no other pictures."""
+    pictures = set(filter(is_photo, places))
+    ours = {place for place in pictures if is_ours(folder / place)}
+    return places if ours == pictures else [place for place in places if place not in ours]
 
 
-def caption_files(folder: Path) -> list[Path]:
-    """A dataset's caption file, or one for each split or folder. None if it has only sidecars."""
-    places = files_under(folder)
-    sidecars = find_sidecars(places)
-    own = {text.with_suffix("") for text in sidecars.values()}
-    texts = [p for p in places if p.suffix.lower() in TEXT_SUFFIXES and p.name not in HUB_FILES]
-    # Beside p1.png and p1.txt, p1.json is about that photo. But captions.txt is no sidecar.
-    candidates = [p for p in texts if p.stem.lower() == "captions" or p.with_suffix("") not in own]
+def find_photos(path: Path) -> list[Path]:
+    """The photos in and under a folder, by name. Anything but a folder is taken to be a photo."""
+    if not path.is_dir():
+        return [path]
+    pictures = list(filter(is_photo, files_under(path)))
+    if not pictures:
+        raise InputError(f"{path}: no photos in this folder")
+    photos = without_our_pictures(path, pictures)
+    if len(photos) < len(pictures):
+        note(f"{path}: {len(pictures) - len(photos)} pictures that we wrote are passed over")
+    return [path / place for place in photos]
+
+
+def caption_files(folder: Path, places: list[Path], sidecars: Sidecars) -> list[Path]:
+    """The places of a dataset's caption files, one for each split or folder. None for sidecars."""
+    candidates = _candidates(places, sidecars)
     stems = {place.stem.lower() for place in places if is_photo(place)}
-
-    patterns = [f"/{pattern.lower()}" for pattern in CAPTION_FILES]  # from the folder's top
-    patterns += NESTED_FILES[:1] if sidecars else NESTED_FILES
-    for pattern in patterns:
-        found = [p for p in candidates if PurePosixPath("/", p.as_posix().lower()).match(pattern)]
-        if found and sidecars and not any(lists_photos(folder / p, stems) for p in found):
-            note(f"{folder / found[0]}: passed over, as no photo's caption can be read from it")
-            candidates = sorted(set(candidates) - set(found))
-        elif found:
-            found = with_other_splits(found, candidates)
-            check_unambiguous(folder, found)
-            note_unread_splits(folder, found, candidates)
-            return [folder / place for place in found]
+    are_beside = any(texts[0].parent == photo.parent for photo, texts in sidecars.items())
+    ours: set[Path] = set()
+    for patterns in _BEFORE_SIDECARS if are_beside else _BEFORE_SIDECARS + _AFTER_SIDECARS:
+        found: set[Path] = set()
+        for pattern in patterns:
+            named = {place for place in candidates if _matches(place, pattern)}
+            candidates -= named
+            ours |= {place for place in named if _is_our_output(folder / place)}
+            named = {place for place in named - ours if not _is_empty(folder / place)}
+            is_only_hope = not found and not sidecars  # then its fault is told, if it has one
+            if is_only_hope or any(_lists_photos(folder / place, stems) for place in named):
+                found |= named
+            elif named:
+                note(f"{folder / min(named)}: passed over, as no photo's caption can be read in it")
+        if found:
+            if _is_metadata(min(found)):  # Hugging Face's count at any depth, in a split's folder
+                found |= set(filter(split_of_caption_file, filter(_is_metadata, candidates)))
+            _require_one_dataset(folder, sorted(found))
+            return sorted(found)
     if sidecars:
         return []
+    if ours:
+        cause = "this is our own output, and the folder has no other captions"
+        raise InputError(f"{folder / min(ours)}: {cause}; to use it all the same, name the file")
     raise InputError(
-        f"{folder}: no caption file here, and no .txt beside the photos; a table such as "
+        f"{folder}: no caption file here, and no .txt for the photos; a table such as "
         "captions.csv needs the columns image and caption"
     )
 
 
-def lists_photos(file: Path, stems: set[str]) -> bool:
+def _candidates(places: list[Path], sidecars: Sidecars) -> set[Path]:
+    """Beside p1.png and p1.txt, p1.json is about that photo. But captions.txt is no sidecar."""
+    own = {text.with_suffix("") for texts in sidecars.values() for text in texts}
+    texts = [place for place in places if place.suffix.lower() in _SUFFIXES]
+    texts = [place for place in texts if not _NO_CAPTIONS.fullmatch(place.name)]
+    return {p for p in texts if p.stem.lower() == "captions" or p.with_suffix("") not in own}
+
+
+def _matches(place: Path, pattern: str) -> bool:
+    return PurePosixPath("/", place.as_posix().lower()).match(pattern)
+
+
+def _is_empty(file: Path) -> bool:
+    """As a shell leaves the file that a command's output is about to go to."""
+    return file.is_file() and file.stat().st_size == 0
+
+
+def _is_our_output(file: Path) -> bool:
+    """What sample.py and evaluate.py write. The first is known even if renamed or corrected."""
+    is_evaluated = file.name == "references.jsonl" and file.with_name("scores.jsonl").exists()
+    if is_evaluated or _EVALUATE_FILE.fullmatch(file.name) or is_ours(file):
+        return True
+    return file.is_file() and _SAMPLE_COLUMNS.search(file.read_bytes()) is not None
+
+
+def _lists_photos(file: Path, stems: set[str]) -> bool:
     """Statistics and settings do not. A file called captions.* does, or its fault is told."""
     with suppress(Exception):
         names = (row.name for row in read_rows(file) if isinstance(row, Photo))
@@ -110,33 +148,17 @@ def lists_photos(file: Path, stems: set[str]) -> bool:
     return file.stem.lower() == "captions"
 
 
-def is_metadata(place: Path) -> bool:
+def _is_metadata(place: Path) -> bool:
     return place.stem.lower() == "metadata"
 
 
-def with_other_splits(found: list[Path], candidates: list[Path]) -> list[Path]:
-    """Hugging Face's metadata files count at any depth, in folders that name a split."""
-    if not is_metadata(found[0]):
-        return found
-    others = [place for place in candidates if is_metadata(place) and split_of_caption_file(place)]
-    return sorted({*found, *others})
-
-
-def check_unambiguous(folder: Path, found: list[Path]) -> None:
+def _require_one_dataset(folder: Path, found: list[Path]) -> None:
     """Several files are one dataset if each has its split, or as metadata a folder of its own."""
-    rivals = found
-    if all(map(is_metadata, found)):
-        fullest = mode(place.parent for place in found)
-        rivals = [place for place in found if place.parent == fullest]
-    elif all(map(split_of_caption_file, found)):
-        return
-    if len(rivals) > 1:
-        raise InputError(f"{folder}: several caption files ({rivals[0]}, {rivals[1]}); name one")
-
-
-def note_unread_splits(folder: Path, found: list[Path], candidates: list[Path]) -> None:
-    beside = [place for place in set(candidates) - set(found) if place.parent == found[0].parent]
-    tables = [place for place in beside if place.suffix.lower() in TABLE_SUFFIXES]
-    unread = sorted(filter(split_of_caption_file, tables))
-    if unread:
-        note(f"{folder}: {found[0]} is read, and not {unread[0]}; give all splits one format")
+    are_parts = all(map(_is_metadata, found)) or all(map(split_of_caption_file, found))
+    for first, second in pairwise(found):
+        rivals = f"{folder}: several caption files ({first}, {second})"
+        if len(set(_COCO_YEAR.findall(f"{first.name} {second.name}"))) > 1:
+            cause = "COCO 2017 trains on the photos that 2014 holds out"
+            raise InputError(f"{rivals}, and {cause}; move one year's files away")
+        if not are_parts or first.with_suffix("") == second.with_suffix(""):
+            raise InputError(f"{rivals}; name one, or move one away")

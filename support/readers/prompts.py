@@ -1,11 +1,63 @@
 """What `sample.py --text-file` names -> the prompts, each with the name of its painting."""
 
+import re
+from collections import Counter
+from itertools import count
 from pathlib import Path
 
-from support.readers.layouts import read_captions
-from support.readers.records import Photo
+from support.console import InputError
+from support.photos import has_photo_suffix
+from support.readers.captions import CODE_FENCE
+from support.readers.layouts import gather, read_captions
+from support.readers.records import Photo, Rows, find_columns, read_record
+from support.readers.search import folded
+from support.readers.tables import DELIMITERS, TITLE_LINES
+from support.readers.text import Lines, numbered_lines, read_text
+
+_JSON = re.compile(r"""\s*(\{\s*($|["'])|\[\s*($|[\[{"]))""")
+_ROW_WITH_ID = re.compile(r"\s*\S*\d[,;|][^\s\d]|.*\S *\t+ *\S")  # "17,a dog", or cells and tabs
 
 
 def read_prompts(path: Path) -> dict[Path, Photo]:
     """Each painting's file name, relative to the output folder, and its line."""
-    return {Path(Path(photo.name).stem + ".png"): photo for photo in read_captions(path)}
+    photos = _read_either(path)
+    uses = Counter(folded(Path(photo.name).stem) for photo in photos)
+    taken = {stem for stem in uses if uses[stem] == 1}
+    paintings = {}
+    for photo in photos:
+        stem = Path(photo.name).stem
+        if not stem:
+            raise InputError(f"{path}: {photo.name!r} is no name for a painting")
+        if uses[folded(stem)] > 1:  # cats/1.jpg becomes cats-1.png
+            stem = f"{Path(photo.name).parent.name}-{stem}".lstrip(".-") or "1"
+            numbered = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
+            stem = next(each for each in numbered if folded(each) not in taken)
+            taken.add(folded(stem))
+        paintings[Path(f"{stem}.png")] = photo
+    return paintings
+
+
+def _read_either(path: Path) -> list[Photo]:
+    """A text file with a prompt on each line, or else any caption file or dataset."""
+    if path.is_file() and path.suffix.lower() in (".txt", ""):
+        lines = numbered_lines(path, CODE_FENCE.sub("", read_text(path)))
+        if not any(_is_of_caption_file(line) for _, line in lines[: TITLE_LINES + 1]):
+            return gather(path, _numbered_prompts(lines))
+    try:
+        return read_captions(path)
+    except InputError as error:
+        raise InputError(f"{error}; a plain list is a .txt with only a prompt a line") from None
+
+
+def _is_of_caption_file(line: str) -> bool:
+    """Whether a line is JSON, a header or a table's row: a broken file must not be painted."""
+    cells = [cell.strip() for cell in re.split(f"[{DELIMITERS}]", line)]
+    columns = find_columns(tuple(cells))
+    is_header = columns.captions and (columns.image or " " not in "".join(cells))
+    names_photo = any(map(has_photo_suffix, re.split(rf"[{DELIMITERS}\s#:\"']", line)))
+    return bool(is_header or names_photo or _JSON.match(line) or _ROW_WITH_ID.match(line))
+
+
+def _numbered_prompts(lines: Lines) -> Rows:
+    for number, (where, line) in enumerate(lines, 1):
+        yield from read_record({"image": f"{number:04}", "captions": [line]}, where, line)

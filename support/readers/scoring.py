@@ -1,43 +1,60 @@
 """What metrics.py needs of its files: which references go with which photo, and pictures' sizes."""
 
+import re
 from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
 from PIL import Image
-from support.console import InputError, note
 
+from support.console import InputError, note
 from support.photos import decoding
 from support.readers.folders import find_photos
 from support.readers.layouts import read_captions
 from support.readers.records import Photo
 from support.readers.search import endings
 
-CaptionSets = list[list[str]]  # the captions of each photo
+_CaptionSets = list[list[str]]  # the captions of each photo
+_REFERENCE_COLUMN = re.compile(
+    r"(?<![a-z])(refs?|gts?|gold|true)(?![a-z])|reference|truth|target|label|human"
+)
+_INPUT_COLUMNS = ("prompt", "question", "instruction")  # what a captioner was asked
 
 
-def read_scored(captions: Path, references: Path | None) -> tuple[CaptionSets, CaptionSets | None]:
+def read_scored(
+    captions: Path, references: Path | None
+) -> tuple[_CaptionSets, _CaptionSets | None]:
     """The captions to score, and the references of the same photos in the same order."""
     photos = read_captions(captions, keep_empty=True)  # a system that says nothing scores 0
+    _require_one_column(captions, photos, "results")
     if references is None:
         return [photo.captions for photo in photos], None
+    theirs = read_captions(references)
+    _require_one_column(references, theirs, "references")
 
-    matches = match(photos, read_captions(references))
-    if not matches:
-        raise InputError(
-            f"{references}: no references for any photo of {captions}, such as {photos[0].name}"
-        )
+    matches = _without_strays(_match(photos, theirs), photos, theirs)
+    matched = [photo for photo in photos if photo.name in matches]
     unmatched = [photo for photo in photos if photo.name not in matches]
+    if not matched:
+        example = f"such as {photos[0].name}"
+        raise InputError(f"{references}: no references for any photo of {captions}, {example}")
     if unmatched:
         count = sum(len(photo.captions) for photo in unmatched)
-        note(
-            f"{count} captions of {len(unmatched)} photos, such as {unmatched[0].name}, "
-            "had no references that were clearly theirs: left out"
-        )
-    matched = [photo for photo in photos if photo.name in matches]
+        which = f"{count} captions of {len(unmatched)} photos, such as {unmatched[0].name},"
+        note(f"{which} had no references that were clearly theirs: left out")
     return [each.captions for each in matched], [matches[each.name].captions for each in matched]
 
 
-def match(photos: list[Photo], references: list[Photo]) -> dict[str, Photo]:
+def _require_one_column(path: Path, photos: list[Photo], role: str) -> None:
+    """Files often hold a system's captions beside people's, and either may be called "caption"."""
+    for photo in photos:
+        for column in photo.unread:
+            holds = "references" if _REFERENCE_COLUMN.search(column.lower()) else "results"
+            if holds == role and column.lower() not in _INPUT_COLUMNS:
+                rival = f'the {role} may as well be in "{column}" ({photo.source})'
+                raise InputError(f'{path}: {rival}; keep one of the two, and call it "caption"')
+
+
+def _match(photos: list[Photo], references: list[Photo]) -> dict[str, Photo]:
     """Each photo's reference, by the photo's name. Where there is doubt, a photo gets none.
 
     Two files seldom start their paths at the same folder, so paths are compared from the end:
@@ -70,6 +87,27 @@ def match(photos: list[Photo], references: list[Photo]) -> dict[str, Photo]:
         if len(winners) == 1:
             matches[winners[0]] = reference
     return matches
+
+
+def _without_strays(
+    matches: dict[str, Photo], photos: list[Photo], references: list[Photo]
+) -> dict[str, Photo]:
+    """Where two files name the same folders, june/a.jpg is not july/a.jpg.
+
+    Two paths may then differ only by the folders at which the two files start.
+    """
+    folders = {PurePosixPath(photo.name).parent.name for photo in photos}
+    if not any(PurePosixPath(reference.name).parent.name in folders for reference in references):
+        return matches
+    starts = {}  # what is left of the two paths without the end that they share
+    agreed = []
+    for name, reference in matches.items():
+        shared = next((end for end in endings(name) if end in endings(reference.name)), name)
+        starts[name] = (name.removesuffix(shared), reference.name.removesuffix(shared))
+        if "/" in shared or name == reference.name:
+            agreed.append(starts[name])
+    start = min(agreed, key=lambda pair: len("".join(pair)), default=None)
+    return {name: matches[name] for name, pair in starts.items() if "" in pair or pair == start}
 
 
 def picture_sides(folder: Path) -> dict[Path, int]:

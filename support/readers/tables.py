@@ -8,38 +8,30 @@ from itertools import zip_longest
 from pathlib import Path
 
 from support.console import InputError
-
 from support.photos import has_photo_suffix
-from support.readers.records import (
-    CAPTION_COLUMNS,
-    IMAGE_COLUMNS,
-    Rows,
-    bare,
-    find_columns,
-    read_record,
-)
-from support.readers.remarks import Remark, excerpt
+from support.readers.records import IMAGE_COLUMNS, Rows, bare, find_columns, read_record
+from support.readers.text import Remark, excerpt, has_words
 
 DELIMITERS = ",;\t|"
-RARE_IN_TEXT = "\t|"  # so that programs which write such tables often never quote
 TITLE_LINES = 20  # lines with text that may stand above the header
-LONGEST_CELL = 2**31 - 1  # the most that `csv` allows everywhere. Captions have their own limit
-QUOTING_RULE = 'put the whole cell in quotes, and write a quote inside it as ""'
+_RARE_IN_TEXT = "\t|"  # so that programs which write such tables often never quote
+_LONGEST_CELL = 2**31 - 1  # the most that `csv` allows everywhere. Captions have their own limit
+_QUOTING_RULE = 'put the whole cell in quotes, and write a quote inside it as ""'
 
 
-def read_table(path: Path, text: str, delimiter: str = DELIMITERS) -> Rows:
-    """The rows under the header. Of several delimiters, the header tells which one is in use."""
-    csv.field_size_limit(LONGEST_CELL)
-    lines = text.split("\n")
-    top, delimiter = find_header(path, lines, delimiter)
+def read_table(path: Path, text: str) -> Rows:
+    """The rows under the header, which also tells the delimiter."""
+    csv.field_size_limit(_LONGEST_CELL)
+    lines = [*text.split("\n"), ""]  # an empty line stands for the end of the file
+    top, delimiter = _find_header(path, lines)
     titles = [line for line in lines[:top] if has_words(line) and not line.startswith("sep=")]
     if titles:
         yield Remark(str(path), f"{len(titles)} lines above the header passed over", titles[0])
 
-    header = cells_of(lines[top], delimiter)
+    header = _cells_of(lines[top], delimiter)
     columns = find_columns(tuple(header))
     times_named = Counter(map(bare, header))
-    for column in (columns.image or "", *columns.captions):
+    for column in (columns.image, *columns.captions):
         if times_named[bare(column)] > 1:
             raise InputError(
                 f"{path}, line {top + 1}: the header must name {column!r} once; number further "
@@ -50,7 +42,7 @@ def read_table(path: Path, text: str, delimiter: str = DELIMITERS) -> Rows:
     reader = csv.reader(
         io.StringIO(body),
         delimiter=delimiter,
-        quoting=csv.QUOTE_NONE if never_quotes(body, delimiter) else csv.QUOTE_MINIMAL,
+        quoting=csv.QUOTE_NONE if _never_quotes(body, delimiter) else csv.QUOTE_MINIMAL,
         skipinitialspace=delimiter != "|",  # Flickr30k has a space after its bars, and no quoting
         strict=True,
     )
@@ -58,78 +50,69 @@ def read_table(path: Path, text: str, delimiter: str = DELIMITERS) -> Rows:
     while True:
         index = top + 1 + reader.line_num  # of the row's first line
         where = f"{path}, line {index + 1}"
+        line = lines[index]
         try:
             row = next(reader)
         except StopIteration:
             return
         except csv.Error:
-            shown = excerpt(lines[index])
-            raise InputError(f"{where}: unbalanced quotes in {shown}; {QUOTING_RULE}") from None
+            cause = f"unbalanced quotes in {excerpt(line)}"
+            raise InputError(f"{where}: {cause}; {_QUOTING_RULE}") from None
 
         record = dict(zip_longest(header, row[: len(header)]))
-        name = record[columns.image or ""] or ""
-        if swallows_rows(row, name, delimiter):
-            last = top + 1 + reader.line_num
+        name = record[columns.image] or ""
+        if _swallows_rows(row, name, delimiter):
             raise InputError(
-                f"{where}: a quote opens in {excerpt(lines[index])} and takes in the rows down to "
-                f"line {last}; remove it, or {QUOTING_RULE}"
+                f"{where}: a quote opens in {excerpt(line)} and takes in the rows down to "
+                f"line {top + 1 + reader.line_num}; remove it, or {_QUOTING_RULE}"
             )
         is_header = bare(name) in photo_headings and find_columns(tuple(row)).captions
         if is_header or not any(map(has_words, row)):
             continue  # empty, a Markdown table's rule, or a header again where files were joined
         if any(cell.strip() for cell in row[len(header) :]):
             cause = f"more cells than the header (an unquoted {delimiter!r}?)"
-            yield Remark(where, f"skipped, {cause}", lines[index])
+            yield Remark(where, f"skipped, {cause}", line)
             continue
-        after_captions = list(zip(header, row, strict=False))[header.index(columns.captions[0]) :]
-        if any(cell.strip() and not column for column, cell in after_captions):
-            yield Remark(where, "a cell in a column without a name is not read", lines[index])
-        yield from read_record(record, where, lines[index])
+        if not header[-1] and has_words(record[""] or ""):
+            yield Remark(where, "a cell in a column without a name is not read", line)
+        yield from read_record(record, where, line)
 
 
-def find_header(path: Path, lines: list[str], delimiters: str) -> tuple[int, str]:
+def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
     """The index of the first line that names columns of photos and captions, and its delimiter."""
-    filled = [index for index, line in enumerate(lines) if has_words(line)]
+    filled = [index for index, line in enumerate(lines) if has_words(line)] or [0]
     for index in filled[: TITLE_LINES + 1]:
-        line = lines[index]
-        commonest_first = sorted(delimiters, key=line.count, reverse=True)
+        commonest_first = sorted(DELIMITERS, key=lines[index].count, reverse=True)
         for delimiter in commonest_first:
-            columns = find_columns(tuple(cells_of(line, delimiter)))
+            columns = find_columns(tuple(_cells_of(lines[index], delimiter)))
             if columns.image and columns.captions:
                 return index, delimiter
-        cells = cells_of(line, commonest_first[0])
+        cells = _cells_of(lines[index], commonest_first[0])
         if sum(map(has_words, cells)) > 1 and any(map(has_photo_suffix, cells)):
             break  # this is no title: the rows have begun
-    first = filled[0] if filled else 0
     raise InputError(
-        f"{path}, line {first + 1}: the first row must name a column of photos "
-        f"({', '.join(IMAGE_COLUMNS[:3])}, ...) and one of captions "
-        f"({', '.join(CAPTION_COLUMNS[:3])}, ...), but it is {excerpt(lines[first])}"
+        f"{path}, line {filled[0] + 1}: the first row must name a column of photos (image, "
+        "file_name, ...) and one of captions (caption, text, ...), but it is "
+        f"{excerpt(lines[filled[0]])}"
     )
 
 
-def cells_of(line: str, delimiter: str) -> list[str]:
+def _cells_of(line: str, delimiter: str) -> list[str]:
     cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     return [cell.strip() for cell in cells]
 
 
-def has_words(text: str) -> bool:
-    return re.search(r"\w", text) is not None
-
-
-def never_quotes(body: str, delimiter: str) -> bool:
+def _never_quotes(body: str, delimiter: str) -> bool:
     """A cell such as `"Stop" says the sign` shows that the table's quotes are plain text."""
-    if delimiter not in RARE_IN_TEXT:
-        return False
     goes_on = rf'(?:^|[{delimiter}])"[^"\n{delimiter}]++" *[^"\s{delimiter}]'
-    return re.search(goes_on, body, re.MULTILINE) is not None
+    return delimiter in _RARE_IN_TEXT and re.search(goes_on, body, re.MULTILINE) is not None
 
 
-def swallows_rows(row: list[str], name: str, delimiter: str) -> bool:
+def _swallows_rows(row: list[str], name: str, delimiter: str) -> bool:
     """Whether a cell of several lines is rows between two stray quotes, and not one caption."""
     lines = [line for cell in row if "\n" in cell for line in cell.split("\n")]
     pieces = [piece for line in lines if delimiter in line for piece in line.split(delimiter)]
-    if delimiter in RARE_IN_TEXT:
+    if delimiter in _RARE_IN_TEXT:
         return bool(pieces)
     if has_photo_suffix(name):
         return any(map(has_photo_suffix, pieces))

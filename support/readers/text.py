@@ -1,10 +1,17 @@
-"""A file of UTF-8 -> text."""
+"""A file of UTF-8 -> its lines, and remarks on them, told briefly however long the file."""
 
+import re
+import unicodedata
+from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
-from support.console import InputError
+from support.console import InputError, note
 
-HOW_TO_SAVE = 'save it as UTF-8 (in Excel: Save As, "CSV UTF-8"; in Notepad: Save As, Encoding)'
+EXCERPT = 80  # characters of a line that a message shows
+_EXAMPLES = 3  # remarks of one kind that are printed; the rest are counted
+_HOW_TO_SAVE = 'save it as UTF-8 (in Excel: Save As, "CSV UTF-8"; in Notepad: Save As, Encoding)'
+Lines = list[tuple[str, str]]  # where each line with text stands, and the line
 
 
 def read_text(path: Path) -> str:
@@ -15,7 +22,49 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}: cannot be read ({error.strerror})") from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text; {HOW_TO_SAVE}") from None
+        raise InputError(f"{path}, line {line}: not UTF-8 text; {_HOW_TO_SAVE}") from None
     if "\0" in text.partition("\n")[0]:  # English in UTF-16 is also valid UTF-8
-        raise InputError(f"{path}, line 1: not text, as it holds zero bytes; {HOW_TO_SAVE}")
+        raise InputError(f"{path}, line 1: not text, as it holds zero bytes; {_HOW_TO_SAVE}")
     return text.replace("\ufeff", "")
+
+
+def numbered_lines(path: Path, text: str) -> Lines:
+    lines = enumerate(text.split("\n"), 1)
+    return [(f"{path}, line {number}", line) for number, line in lines if line.strip()]
+
+
+def composed(name: str) -> str:
+    """One spelling for a name with accents, which macOS writes as marks of their own."""
+    return unicodedata.normalize("NFC", name)
+
+
+def has_words(text: str) -> bool:
+    return re.search(r"\w", text) is not None
+
+
+def excerpt(text: str) -> str:
+    """The start of a text, quoted and on one line."""
+    text = text.strip()
+    return repr(text[:EXCERPT] + "..." if len(text) > EXCERPT else text)
+
+
+@dataclass
+class Remark:
+    where: str  # the file and its line
+    what: str  # what was skipped or mended, in the same words for all remarks of a kind
+    text: str = ""  # what stands there
+
+    def __str__(self) -> str:
+        shown = f": {excerpt(self.text)}" if self.text else ""
+        return f"{self.where}: {self.what}{shown}"
+
+
+def summarise(remarks: list[Remark]) -> None:
+    kinds = defaultdict(list)
+    for remark in remarks:
+        kinds[remark.what].append(remark)
+    for what, alike in kinds.items():
+        for remark in alike[:_EXAMPLES]:
+            note(str(remark))
+        if len(alike) > _EXAMPLES:
+            note(f"and {len(alike) - _EXAMPLES} more, {len(alike)} in all: {what}")
