@@ -1,7 +1,7 @@
-"""Photo -> 8x8 grid features -> visual tokens: the backbone, and k-means.
+"""Photo -> Faster R-CNN's 8x8 grid features -> visual tokens.
 
 Captioning reads a photo's grid features. Painting predicts each cell's visual token, which is the
-number of its k-means cluster. `python features.py --data PATH` fills the cache ahead of training.
+number of its k-means cluster. train.py computes both once, before it trains.
 """
 
 import math
@@ -9,27 +9,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
-import torchvision
+from PIL import ImageOps
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
-from torchvision.transforms.functional import normalize
 from tqdm import tqdm
 
-from borrowed.siglip import SigLIP
-from cli.ignored import note_ignored_settings
-from config import CELLS, GRID, PATCH, Config, add_settings, chosen_settings
-from console import RANK, WORLD_SIZE, InputError, Parser, choose_device, command, note
-from data import Photo, load_dataset
-from files import open_photos, to_pixels
-from files.cache import cache_files, cached, is_whole, write_tensors
-from files.cache import digest as digest
-from files.downloads import TRAINING_ADVICE
-from files.weights import load_resnet
-from files.weights import read_weights as read_weights
+from config import CELLS, GRID, PATCH, Config
+from extras.siglip import SigLIP
+from support.cache import cache_files, cached, is_whole
+from support.console import RANK, WORLD_SIZE, InputError, failing_as, note
+from support.devices import barrier
+from support.downloads import TRAINING_ADVICE, is_coco_detector, resnet_weights
+from support.photos import open_photo, to_pixels
+from support.readers.records import Photo
+from support.tensors import write_tensors
 
-IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]  # the colours' mean and spread
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)  # of red, green and blue
+_IMAGENET_STD = (0.229, 0.224, 0.225)
+_BODY = "backbone.body."  # where a Faster R-CNN's weights keep its ResNet
 _DEPTH_OF_8X8 = {64: 2, 128: 3, 256: 4}  # by the photo's size: a ResNet's stage with that output
 _PHOTOS = 16  # read from disk at a time
 _POINTS = 2048  # compared with the centroids at a time, so that points x centroids fits in memory
@@ -41,29 +39,51 @@ _LEAST_CELLS_EACH = 4  # with fewer, a token would be one photo's cell
 _LEAST_VARIANCE = 1e-3  # pixels that hardly vary are not blown up
 
 
+def faster_rcnn_body(name: str, weights: str, advice: str) -> nn.ModuleDict:
+    """The ResNet with which torchvision's Faster R-CNN reads a photo.
+
+    The detector goes on to propose boxes and to classify them. A fixed grid needs neither.
+    """
+    from torchvision.models.detection.backbone_utils import resnet_fpn_backbone  # a slow import
+
+    with torch.random.fork_rng(devices=[]):  # "random" must mean the same weights every time
+        torch.default_generator.manual_seed(0)
+        backbone = resnet_fpn_backbone(backbone_name=name, weights=None, norm_layer=nn.BatchNorm2d)
+    body = backbone.body.eval()
+    if weights == "random":
+        return body
+
+    state = resnet_weights(name, weights, advice)
+    of_detector = {key.removeprefix(_BODY): state[key] for key in state if key.startswith(_BODY)}
+    of_classifier = {key: state[key] for key in state if not key.startswith("fc.")}
+    with failing_as(f"{weights}: not the weights of a {name} or of a Faster R-CNN built on one"):
+        body.load_state_dict(of_detector or of_classifier)
+    if is_coco_detector(weights):  # torchvision runs it so, and no file records that
+        for module in body.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.eps = 0.0
+    return body
+
+
 class Backbone(nn.Module):
-    """A frozen ResNet, the body of torchvision's Faster R-CNN, cut after `depth` of four stages."""
+    """That body, frozen, and cut after `depth` of its four stages."""
 
     def __init__(
         self, name: str, weights: str, depth: int = 4, advice: str = TRAINING_ADVICE
     ) -> None:
         super().__init__()
-        with torch.random.fork_rng(devices=[]):  # "random" must mean the same weights every time
-            torch.default_generator.manual_seed(0)
-            resnet = torchvision.models.get_model(name).eval()
-        resnet.fc = nn.Identity()
-        if weights != "random":
-            load_resnet(resnet, name, weights, advice)
-        _fold_batch_norms(resnet)
-        self.stem = nn.Sequential(resnet.conv1, resnet.relu, resnet.maxpool)
-        stages = [resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4]
-        self.stages = nn.ModuleList(stages[:depth])
+        body = faster_rcnn_body(name, weights, advice)
+        _fold_batch_norms(body)
+        self.stem = nn.Sequential(body["conv1"], body["relu"], body["maxpool"])
+        self.stages = nn.ModuleList(body[f"layer{number + 1}"] for number in range(depth))
+        self.mean = nn.Buffer(torch.tensor(_IMAGENET_MEAN)[:, None, None])
+        self.std = nn.Buffer(torch.tensor(_IMAGENET_STD)[:, None, None])
         self.requires_grad_(False)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, pictures: Tensor) -> list[Tensor]:
         """(B, 3, S, S) from 0 to 1 -> the output of each stage, at S/4, S/8, S/16 and S/32."""
-        x = normalize(pictures, *IMAGENET)
+        x = (pictures - self.mean) / self.std
         x = self.stem(x.contiguous(memory_format=torch.channels_last))
         outputs = []
         for stage in self.stages:
@@ -73,8 +93,7 @@ class Backbone(nn.Module):
 
     def grid(self, pixels: Tensor) -> Tensor:
         """(B, 3, S, S) from 0 to 255 -> (B, 64, F), rounded to half precision as the cache is."""
-        device = next(self.parameters()).device
-        photos = pixels.to(device).split(1)  # in a batch, rounding would depend on the others
+        photos = pixels.to(self.mean.device).split(1)  # in a batch, rounding depends on the others
         maps = torch.cat([self(photo / 255)[-1] for photo in photos])  # (B, F, 8, 8)
         return maps.flatten(2).mT.half()
 
@@ -151,7 +170,7 @@ def cell_pixels(pictures: Tensor) -> Tensor:
     return F.pixel_unshuffle(small, PATCH).flatten(2).mT
 
 
-def _vivid(pixels: Tensor, factor: Tensor) -> Tensor:
+def _saturate(pixels: Tensor, factor: Tensor) -> Tensor:
     """Move each pixel `factor` times as far from its own grey: (..., 3 * PATCH * PATCH).
 
     Nine tenths of the pixels' variance is brightness, so k-means would merge red shirts with brown.
@@ -175,11 +194,11 @@ class Codebook:
         """Cluster cells of the cached photos."""
         features, pixels = _draw_cells(files, _CELLS_EACH * config.clusters)
         colour_scale = torch.tensor(config.colour_weight).sqrt()
-        vivid = _vivid(pixels, colour_scale)
+        saturated = _saturate(pixels, colour_scale)
         # At a pixel weight of 1, pixels and features have the same variance in all.
-        pixel_variance = vivid.var(0).sum().clamp(min=_LEAST_VARIANCE)
+        pixel_variance = saturated.var(0).sum().clamp(min=_LEAST_VARIANCE)
         scale = (config.pixel_weight * features.var(0).sum() / pixel_variance).sqrt()
-        points = torch.cat([features, scale * vivid], dim=1).to(device)
+        points = torch.cat([features, scale * saturated], dim=1).to(device)
 
         clusters = min(config.clusters, len(points) // _LEAST_CELLS_EACH)
         centroids = kmeans(points, clusters)
@@ -200,7 +219,7 @@ class Codebook:
 
     def quantize(self, features: Tensor, pictures: Tensor) -> Tensor:
         """Each cell's nearest centroid: (B, 64, F) and (B, 3, S, S) from 0 to 1 -> (B, 64)."""
-        pixels = self.pixel_scale * _vivid(cell_pixels(pictures), self.colour_scale)
+        pixels = self.pixel_scale * _saturate(cell_pixels(pictures), self.colour_scale)
         points = torch.cat([features[:, -CELLS:], pixels], dim=2).flatten(0, 1)
         ids, _ = nearest(points.to(self.centroids.device), self.centroids)
         return ids.view(-1, CELLS)
@@ -224,43 +243,31 @@ def extract(
     photos: list[Photo], config: Config, device: torch.device, advice: str = TRAINING_ADVICE
 ) -> tuple[list[Photo], list[Path]]:
     """Cache each photo's features and small picture. Returns the readable ones, and their files."""
-    files = cache_files([photo.path for photo in photos], config)
-    together = WORLD_SIZE > 1 and dist.is_initialized()
-    share = list(files)[RANK::WORLD_SIZE] if together else list(files)
-    todo = {path: files[path] for path in share if not is_whole(files[path])}
+    files = cache_files(photos, config)
+    todo = list(dict(zip(files, photos, strict=True)).items())
+    if torch.distributed.is_initialized():
+        todo = todo[RANK::WORLD_SIZE]
+    todo = [(file, photo) for file, photo in todo if not is_whole(file)]
     if todo:
-        _fill_cache(todo, grid_backbone(config, device, advice), config)
-    if together:
-        dist.barrier()
-    readable = [photo for photo in photos if files[photo.path].exists()]
+        backbone = grid_backbone(config, device, advice)
+        for file, photo in tqdm(todo, "features", disable=RANK > 0):
+            _cache_photo(file, photo, backbone, config)
+    barrier()
+    readable = [index for index, file in enumerate(files) if file.exists()]
     if len(readable) < len(photos):
         note(f"{len(photos) - len(readable)} of {len(photos)} photos could not be read")
-    return readable, [files[photo.path] for photo in readable]
+    return [photos[index] for index in readable], [files[index] for index in readable]
 
 
-def _fill_cache(files: dict[Path, Path], backbone: Backbone | SigLIP, config: Config) -> None:
-    for path, image in open_photos(tqdm(files, "features", disable=RANK > 0)):
-        grid = backbone.grid(to_pixels(image, config.side)[None])[0]
-        if not grid.isfinite().all():
-            raise InputError(f"{config.weights}: gives NaN or infinite features for {path}")
-        pixels = to_pixels(image, config.picture_size)
-        write_tensors(files[path], {"features": grid, "pixels": pixels})
-
-
-@command()
-def main() -> None:
-    parser = Parser(__doc__)
-    names = ("data", "images", "limit", "backbone", "weights", "photo_size", "picture_size")
-    add_settings(parser, names)
-    args = parser.parse_args()
-    preset, given = chosen_settings(args)
-    config = replace(preset, **given)
-    note_ignored_settings(config, given)
-    device = choose_device(args.device)
-    for split, photos in load_dataset(config).items():
-        readable, _ = extract(photos, config, device)
-        print(f"{split}: {len(readable)} photos in cache/")
-
-
-if __name__ == "__main__":
-    main()
+def _cache_photo(file: Path, photo: Photo, backbone: Backbone | SigLIP, config: Config) -> None:
+    try:
+        image = open_photo(photo.path)
+    except InputError as error:
+        return note(f"skipped {error}")
+    if photo.mirrored:
+        image = ImageOps.mirror(image)
+    grid = backbone.grid(to_pixels(image, config.side)[None])[0]
+    if not grid.isfinite().all():
+        raise InputError(f"{config.weights}: gives NaN or infinite features for {photo.path}")
+    pixels = to_pixels(image, config.picture_size)
+    write_tensors(file, {"features": grid, "pixels": pixels}, durable=False)

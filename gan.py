@@ -10,7 +10,7 @@ a mosaic, the discriminator reads a frozen ResNet, and a warm-up trains without 
 Pictures are (B, 3, S, S) from 0 to 1, and `cells` are visual tokens, (B, 64).
 """
 
-from itertools import pairwise
+import itertools
 
 import torch
 import torch.nn.functional as F
@@ -19,13 +19,14 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 from config import GRID, PATCH, Config
 
-Views = list[Tensor]  # pictures, and what the first three stages of a frozen ResNet-18 make of them
+Features = list[Tensor]  # pictures, and their features in three stages of a frozen ResNet-18
 
 _LEAK = 0.2  # the slope of leaky ReLU below zero, as in most GANs since DCGAN
 _MOST_CHANNELS = 512  # widths double as the size halves; the cap keeps the 8x8 layers affordable
-_DETAIL_SCALE = 0.2  # about the spread of a pixel's values, so that the blocks can work at scale 1
+_DETAIL_SCALE = 0.2  # about a pixel's standard deviation, so that the blocks can work at scale 1
 _STAGE_CHANNELS = (64, 128, 256)  # of ResNet-18
-_JUDGE_WIDTH = 64  # as its narrowest stage; the ResNet has done most of the work
+_HEAD_WIDTH = 64  # as its narrowest stage; the ResNet has done most of the work
+_HEAD_STRIDES = (2, 2, 1)  # the two large stages are halved, which saves most of their cost
 
 # X-LXMERT's weights. The hinge and token losses have weight 1.
 _PERCEPTUAL_WEIGHT = 10
@@ -39,7 +40,7 @@ class Generator(nn.Module):
     def __init__(self, config: Config, codes: Tensor, patches: Tensor) -> None:
         """`codes` (K, D) are the centroids, by `model.pca`; `patches` are their mean patches."""
         super().__init__()
-        widths = channels(config)[::-1]  # from 8x8 up to the whole picture
+        widths = _channels(config)[::-1]  # from 8x8 up to the whole picture
         layout_width = widths[0]
         self.codes = nn.Buffer(codes.clone())
         self.patches = nn.Buffer(patches.clone())
@@ -49,7 +50,7 @@ class Generator(nn.Module):
             nn.LeakyReLU(_LEAK),
         )
         self.blocks = nn.ModuleList(
-            UpBlock(inputs, outputs, layout_width) for inputs, outputs in pairwise(widths)
+            UpBlock(inputs, outputs, layout_width) for inputs, outputs in itertools.pairwise(widths)
         )
 
     def forward(self, cells: Tensor, noise: Tensor) -> Tensor:
@@ -61,7 +62,7 @@ class Generator(nn.Module):
         x = layout
         for block in self.blocks:
             x, detail = block(x, layout, noise)
-            picture = picture + resize(detail, size)
+            picture = picture + _resize(detail, size)
         return picture
 
 
@@ -71,9 +72,9 @@ class UpBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, layout_width: int) -> None:
         super().__init__()
         self.spade1 = Spade(inputs, layout_width)
-        self.conv1 = conv(inputs, outputs)
+        self.conv1 = _conv(inputs, outputs)
         self.spade2 = Spade(outputs, layout_width)
-        self.conv2 = conv(outputs, outputs)
+        self.conv2 = _conv(outputs, outputs)
         self.skip = spectral_norm(_Pointwise(inputs, outputs))
         self.to_rgb = _Pointwise(outputs, 3, bias=False)
         self.noise_weight = nn.Parameter(torch.zeros(outputs, 1, 1))
@@ -85,7 +86,7 @@ class UpBlock(nn.Module):
         h = self.spade1(x, layout)
         h = self.conv1(F.interpolate(h, size))
         h = h + self.noise_weight * F.interpolate(noise, size)  # grain that the tokens cannot know
-        shortcut = resize(self.skip(x), size)
+        shortcut = _resize(self.skip(x), size)
         h = self.spade2(h, layout)
         x = shortcut + self.conv2(h)
         return x, _DETAIL_SCALE * self.to_rgb(x)
@@ -104,8 +105,8 @@ class Spade(nn.Module):
 
     def forward(self, x: Tensor, layout: Tensor) -> Tensor:
         size = x.shape[-1]
-        scale = resize(1 + self.scale(layout), size)
-        shift = resize(self.shift(layout), size)
+        scale = _resize(1 + self.scale(layout), size)
+        shift = _resize(self.shift(layout), size)
         x = F.group_norm(x, num_groups=1)  # each picture on its own, whatever is in the batch
         x = torch.addcmul(shift, x, scale)  # shift + x * scale
         return F.leaky_relu(x, _LEAK)
@@ -116,19 +117,23 @@ class Discriminator(nn.Module):
 
     def __init__(self, config: Config, clusters: int) -> None:
         super().__init__()
-        widths = [3, *channels(config)[1:]]  # from the whole picture down to 8x8
+        widths = [3, *_channels(config)[1:]]  # from the whole picture down to 8x8
         width = widths[-1]
         self.layers = nn.ModuleList(
-            conv(inputs, outputs, kernel=4, stride=2) for inputs, outputs in pairwise(widths)
+            _conv(inputs, outputs, kernel=4, stride=2) for inputs, outputs in itertools.pairwise(widths)
         )
         self.read = spectral_norm(_Pointwise(sum(_STAGE_CHANNELS[1:]), width))
-        self.last = conv(width, width)
-        self.judge = conv(width, 1)
+        self.last = _conv(width, width)
+        self.judge = _conv(width, 1)  # the head that tells real from fake, by its name on disk
         self.classify = nn.Linear(width, clusters)
+        # Not in the paper: a head for each ResNet stage too (Sauer et al. 2021). Averaged down to
+        # 8x8, a stage has lost the textures that give a painting away.
+        self.judges = nn.ModuleList(map(_head, _STAGE_CHANNELS, _HEAD_STRIDES))
 
-    def forward(self, views: Views) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """Realness (B, 1, 8, 8), the logits of each cell's token (B * 64, K), and hidden layers."""
-        x = 4 * views[0] - 2  # pixels have a mean near 1/2 and a spread near 1/4: make that 0 and 1
+    def forward(self, features: Features) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The four heads' logits (B, 4, 8, 8), each cell's token's (B * 64, K), hidden layers."""
+        pictures, *stages = features
+        x = 4 * pictures - 2  # pixels have a mean near 1/2 and a deviation near 1/4, now 0 and 1
         x = x.contiguous(memory_format=torch.channels_last)  # the ResNet's layout
         hidden = []
         for layer in self.layers:
@@ -137,52 +142,37 @@ class Discriminator(nn.Module):
 
         # Not in the paper: the ResNet already knows what photos look like, which saves a small
         # discriminator from learning it.
-        stages = torch.cat([resize(view, GRID) for view in views[2:]], dim=1)
-        x = x + F.leaky_relu(self.read(stages), _LEAK)
+        deep = torch.cat([_resize(stage, GRID) for stage in stages[1:]], dim=1)
+        x = x + F.leaky_relu(self.read(deep), _LEAK)
 
         x = F.leaky_relu(self.last(x), _LEAK)  # (B, C, 8, 8)
-        realness = self.judge(x)
-        logits = self.classify(x.permute(0, 2, 3, 1).flatten(0, 2))
-        return realness, logits, hidden
+        realness = [self.judge(x)[:, 0]]
+        token_logits = self.classify(x.permute(0, 2, 3, 1).flatten(0, 2))
+        for head, stage in zip(self.judges, stages, strict=True):
+            normalised = F.layer_norm(stage.movedim(1, 3), stage.shape[1:2]).movedim(3, 1)
+            logits = head(normalised)[:, 0]  # with its one channel, Apple's GPU pools it wrongly
+            realness.append(F.adaptive_avg_pool2d(logits, GRID))
+        return torch.stack(realness, dim=1), token_logits, hidden
 
 
-class ProjectedDiscriminator(Discriminator):
-    """Not in the paper: each ResNet stage also gets a judge of its own (Sauer et al. 2021).
-
-    Averaged down to 8x8, a stage has lost the textures that give a painting away.
-    """
-
-    def __init__(self, config: Config, clusters: int) -> None:
-        super().__init__(config, clusters)
-        self.judges = nn.ModuleList(
-            nn.Sequential(
-                conv(inputs, _JUDGE_WIDTH, stride=stride),
-                nn.LeakyReLU(_LEAK),
-                conv(_JUDGE_WIDTH, _JUDGE_WIDTH),
-                nn.LeakyReLU(_LEAK),
-                spectral_norm(_Pointwise(_JUDGE_WIDTH, 1)),
-            )
-            for inputs, stride in zip(_STAGE_CHANNELS, (2, 2, 1), strict=True)
-        )
-
-    def forward(self, views: Views) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """Realness is now four opinions of each cell, (B, 4, 8, 8)."""
-        realness, logits, hidden = super().forward(views)
-        opinions = [realness]
-        for judge, stage in zip(self.judges, views[1:], strict=True):
-            places = F.layer_norm(stage.movedim(1, 3), stage.shape[1:2])
-            opinions.append(F.adaptive_avg_pool2d(judge(places.movedim(3, 1)), GRID))
-        return torch.cat(opinions, dim=1), logits, hidden
+def _head(inputs: int, stride: int) -> nn.Module:
+    return nn.Sequential(
+        _conv(inputs, _HEAD_WIDTH, stride=stride),
+        nn.LeakyReLU(_LEAK),
+        _conv(_HEAD_WIDTH, _HEAD_WIDTH),
+        nn.LeakyReLU(_LEAK),
+        spectral_norm(_Pointwise(_HEAD_WIDTH, 1)),
+    )
 
 
-def views_of(pictures: Tensor, resnet: nn.Module, size: int) -> Views:
+def with_features(pictures: Tensor, resnet: nn.Module, size: int) -> Features:
     """The ResNet learned from large photos, and misses a small picture's detail. So enlarge it."""
-    enlarged = resize(pictures, size) if size > pictures.shape[3] else pictures
+    enlarged = _resize(pictures, size) if size > pictures.shape[3] else pictures
     return [pictures, *resnet(enlarged)]
 
 
 def discriminator_losses(
-    discriminator: nn.Module, real: Views, fake: Views, cells: Tensor
+    discriminator: nn.Module, real: Features, fake: Features, cells: Tensor
 ) -> dict[str, Tensor]:
     """Score real cells above 1 and painted ones below -1, and name the token of each real cell."""
     # One batch of both. `detach` keeps these losses from training the generator.
@@ -197,7 +187,7 @@ def discriminator_losses(
 
 
 def generator_losses(
-    discriminator: nn.Module | None, real: Views, fake: Views, cells: Tensor
+    discriminator: nn.Module | None, real: Features, fake: Features, cells: Tensor
 ) -> dict[str, Tensor]:
     """The four losses, already weighted. A painting should
 
@@ -206,20 +196,20 @@ def generator_losses(
     matching:   look like its photo to the discriminator's hidden layers,
     tokens:     show in each cell the token that was asked for.
     """
-    perceptual = _PERCEPTUAL_WEIGHT * distance(fake[1:], real[1:])
+    perceptual = _PERCEPTUAL_WEIGHT * _distance(fake[1:], real[1:])
     if discriminator is None:  # the warm-up, which is not in the paper
         pixels = _PIXEL_WEIGHT * F.l1_loss(fake[0], real[0])
         return {"perceptual": perceptual, "pixels": pixels}
 
     realness, logits, fake_hidden = discriminator(fake)
     _, _, real_hidden = discriminator(real)
-    matching = _MATCHING_WEIGHT * distance(fake_hidden, real_hidden)
+    matching = _MATCHING_WEIGHT * _distance(fake_hidden, real_hidden)
     tokens = F.cross_entropy(logits, cells.flatten())
     hinge = -realness.mean()
     return {"perceptual": perceptual, "hinge": hinge, "matching": matching, "tokens": tokens}
 
 
-def distance(ours: list[Tensor], theirs: list[Tensor]) -> Tensor:
+def _distance(ours: list[Tensor], theirs: list[Tensor]) -> Tensor:
     """The mean absolute difference between two lists of layers. Only `ours` is moved by it."""
     layers = [F.l1_loss(a, b.detach()) for a, b in zip(ours, theirs, strict=True)]
     return torch.stack(layers).mean()
@@ -229,7 +219,7 @@ def mosaic(patches: Tensor, cells: Tensor, size: int) -> Tensor:
     """Not in the paper: paint each cell with its cluster's mean patch. This needs no GAN."""
     grid = patches[cells].transpose(1, 2).unflatten(2, (GRID, GRID))  # (B, 3 * PATCH**2, 8, 8)
     picture = F.pixel_shuffle(grid, PATCH)  # (B, 3, 8 * PATCH, 8 * PATCH)
-    return resize(picture, size)
+    return _resize(picture, size)
 
 
 class _Pointwise(nn.Conv2d):
@@ -247,16 +237,16 @@ class _Pointwise(nn.Conv2d):
         return F.linear(places, self.weight.flatten(1), self.bias).permute(0, 3, 1, 2)
 
 
-def conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Module:
+def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Module:
     """Spectral norm limits how much a layer can stretch its input, which steadies the contest."""
     return spectral_norm(nn.Conv2d(inputs, outputs, kernel, stride, padding=(kernel - 1) // 2))
 
 
-def channels(config: Config) -> list[int]:
+def _channels(config: Config) -> list[int]:
     """Channels at each size, from the whole picture down to 8x8."""
     sizes = (config.picture_size // GRID).bit_length()  # 64 pixels have four: 64, 32, 16 and 8
     return [min(config.gan_width * 2**level, _MOST_CHANNELS) for level in range(sizes)]
 
 
-def resize(x: Tensor, size: int) -> Tensor:
+def _resize(x: Tensor, size: int) -> Tensor:
     return F.interpolate(x, size, mode="bilinear")

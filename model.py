@@ -8,7 +8,6 @@ sequence, D width, F features in a cell, M masked tokens, V words or visual toke
 """
 
 import math
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -16,21 +15,19 @@ from torch import Tensor, nn
 
 from config import CAPTIONS, GRID, MASK, PAD, SEP, SPECIAL, UNK, Config
 
-Model = Callable[[Tensor, Tensor], Tensor]  # (image, text) -> the masked tokens' logits, (M, V)
-
-_MLP_RATIO = 4  # a layer's hidden size is this many times the width, as in BERT
-_PLACE_NORM = 0.7  # where a token is starts a little quieter than what it is, whose norm is 1
-_LEAST_SPREAD = 0.1  # of the channels' mean spread, so that a near-dead one is not blown up
-LEAST_WORDS = 0.1  # the authors mask at least this share of a caption
-CELL_SKEW = 3.0  # a cell whose neighbours show is guessed without the text, and teaches little
-NO_HISTORY = 0.5  # share of steps that train a first caption: they cost least and matter most
-_UNPROMPTED = 0.1  # share of paintings trained with no caption, which guidance needs
-_REACH = GRID + 2  # a cell's neighbours are up to GRID + 1 places away; all beyond are alike
-_LIKING_GAIN = 10  # a liking must grow to several logits, by steps of one learning rate
+_MLP_RATIO = 4  # a block's hidden size is this many times the width, as in BERT
+_POSITION_NORM = 0.7  # where a token is starts a little quieter than what it is, whose norm is 1
+_LEAST_STD = 0.1  # of the channels' mean one, so that a near-dead channel is not blown up
+_LEAST_RATIO = 0.1  # the authors mask at least this ratio of a caption
+_CELL_SKEW = 3.0  # a cell whose neighbours show is guessed without the text, and teaches little
+_NO_HISTORY = 0.5  # of the steps train a first caption: they cost least and matter most
+_UNPROMPTED = 0.1  # of the paintings are trained with no caption, which guidance needs
+_MAX_DISTANCE = GRID + 2  # a cell's neighbours are up to GRID + 1 away; all beyond are alike
+_BIAS_GAIN = 10  # a position bias must grow to several logits, by steps of one learning rate
 _TINY = 1e-6  # keeps a logarithm or a division finite
 
 
-class UnifiedTransformer(nn.Module):
+class Transformer(nn.Module):
     def __init__(
         self, config: Config, words: Tensor, codes: Tensor, features: Tensor, lengths: Tensor
     ) -> None:
@@ -60,7 +57,7 @@ class UnifiedTransformer(nn.Module):
         self.column = _embedding(GRID, width)
 
         self.norm_in = nn.LayerNorm(width)
-        self.blocks = nn.ModuleList(Layer(config) for _ in range(config.layers))
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm_out = nn.LayerNorm(width)
 
         # Each output layer starts from its tokens' own vectors, so like tokens get like logits.
@@ -68,9 +65,9 @@ class UnifiedTransformer(nn.Module):
         self.predict_cell = nn.Linear(width, len(codes))
         self.predict_cell.weight.data.copy_(self.codes)
 
-    def forward(self, image: Tensor, text: Tensor) -> Tensor:
-        """An image is its features when it is captioned, and its tokens when it is painted."""
-        if image.is_floating_point():
+    def forward(self, task: str, image: Tensor, text: Tensor) -> Tensor:
+        """The masked tokens' logits, (M, V). "i2t" is captioning, and "t2i" is painting."""
+        if task == "i2t":
             return self.predict_words(image, text)
         return self.predict_cells(image, text)
 
@@ -87,7 +84,7 @@ class UnifiedTransformer(nn.Module):
         return self.predict_cell(masked)
 
     def attend(self, image: Tensor, text: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """What both directions share: image and text go through the layers as one sequence.
+        """What both directions share: image and text go through the blocks as one sequence.
 
         Returns what becomes of the image and of the joined text, and that text's ids.
         """
@@ -95,9 +92,9 @@ class UnifiedTransformer(nn.Module):
         x = torch.cat([image, self.embed_text(words, position, segment)], dim=1)  # (B, T, D)
         x = self.norm_in(x)
         is_padding = F.pad(words == PAD, (image.shape[1], 0))  # (B, T)
-        barred = torch.where(is_padding[:, None, None], -math.inf, 0.0)
-        for layer in self.blocks:
-            x = layer(x, barred)
+        attention_mask = torch.where(is_padding[:, None, None], -math.inf, 0.0)
+        for block in self.blocks:
+            x = block(x, attention_mask)
         return x[:, : image.shape[1]], x[:, image.shape[1] :], words
 
     def embed_text(self, words: Tensor, position: Tensor, segment: Tensor) -> Tensor:
@@ -111,7 +108,7 @@ class UnifiedTransformer(nn.Module):
         """Visual tokens (B, 64) -> (B, 64, D)."""
         x = F.normalize(self.read_code(self.codes[cells]), dim=2)
         x = torch.where(cells[..., None] == MASK, self.masked_cell, x)
-        return x + self.places(GRID)
+        return x + self.grid_positions(GRID)
 
     def embed_features(self, features: Tensor) -> Tensor:
         """Grid features (B, 64, F) -> (B, seen cells, D)."""
@@ -119,17 +116,17 @@ class UnifiedTransformer(nn.Module):
         # Not in the paper, and 0 unless it is asked for: the same channels go in every cell.
         x = x * F.dropout(torch.ones_like(x[:, :1]), self.config.feature_dropout, self.training)
         x = F.normalize(self.read_feature(x), dim=2)
-        places = self.places(self.side)
-        pooled = x.shape[1] - len(places)  # SigLIP's token for the whole photo has no place
-        return x + F.pad(places, (0, 0, pooled, 0))
+        positions = self.grid_positions(self.side)
+        pooled = x.shape[1] - len(positions)  # SigLIP's token for the whole photo has none
+        return x + F.pad(positions, (0, 0, pooled, 0))
 
-    def places(self, side: int) -> Tensor:
+    def grid_positions(self, side: int) -> Tensor:
         """Where each cell of a side x side grid is, by its row and its column: (side * side, D)."""
         lines = torch.arange(side, device=self.row.device) * GRID // side
         return (self.row[lines, None] + self.column[lines]).flatten(0, 1)
 
 
-class Layer(nn.Module):
+class Block(nn.Module):
     """Attention, then a small network applied to each token."""
 
     def __init__(self, config: Config) -> None:
@@ -143,17 +140,18 @@ class Layer(nn.Module):
         self.up = nn.Linear(width, _MLP_RATIO * width)
         self.down = nn.Linear(_MLP_RATIO * width, width)
         self.dropout = nn.Dropout(config.dropout)
-        self.nearness = Nearness(config.heads)  # not in the paper
+        self.softmax = nn.Softmax(dim=3)  # a module, so that a hook can read the attention
+        self.nearness = RelativePositionBias(config.heads)  # not in the paper
 
-    def forward(self, x: Tensor, barred: Tensor) -> Tensor:
-        """`barred` is -inf at the tokens that none may look at."""
+    def forward(self, x: Tensor, attention_mask: Tensor) -> Tensor:
+        """`attention_mask` is -inf at the tokens that none may look at."""
         qkv = self.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1))
         query, key, value = qkv.permute(2, 0, 3, 1, 4)  # each (B, heads, T, D / heads)
 
         # softmax(Q K' / sqrt(d)) V
         scores = (query / math.sqrt(key.shape[3])) @ key.mT  # (B, heads, T, T)
-        scores = scores + self.nearness(x.shape[1]) + barred
-        attended = scores.softmax(3) @ value
+        bias = self.nearness(x.shape[1]).to(scores.dtype) + attention_mask.to(scores.dtype)
+        attended = self.softmax(scores + bias) @ value
         x = x + self.dropout(self.mix(attended.transpose(1, 2).flatten(2)))
 
         hidden = F.gelu(self.up(self.norm2(x)))
@@ -181,18 +179,18 @@ def join(text: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def random_mask(
     tokens: Tensor, at_least: float = 0.0, among: Tensor | None = None, skew: float = 1.0
 ) -> Tensor:
-    """Choose what to hide: in each row a share drawn from U[0, 1], at least one token.
+    """Choose what to mask: in each row a ratio drawn from U[0, 1], at least one token.
 
-    Decoding starts fully masked and ends unmasked, so training must see every share between.
-    `among` says which tokens may be hidden, if not all. A `skew` above 1 favours large shares.
+    Decoding starts fully masked and ends unmasked, so training must see every ratio between.
+    `among` says which tokens may be masked, if not all. A `skew` above 1 favours large ratios.
     """
     among = torch.ones_like(tokens, dtype=torch.bool) if among is None else among
     uniform = torch.rand(*tokens.shape[:-1], 1, device=tokens.device)
-    share = (uniform ** (1 / skew)).clamp(min=at_least)
-    count = (share * among.sum(-1, keepdim=True)).ceil().clamp(min=1)
-    lots = torch.rand(tokens.shape, device=tokens.device).masked_fill(~among, math.inf)
-    rank = lots.argsort(dim=-1).argsort(dim=-1)
-    return (rank < count) & among  # True where hidden
+    ratio = (uniform ** (1 / skew)).clamp(min=at_least)
+    count = (ratio * among.sum(-1, keepdim=True)).ceil().clamp(min=1)
+    noise = torch.rand(tokens.shape, device=tokens.device).masked_fill(~among, math.inf)
+    rank = noise.argsort(dim=-1).argsort(dim=-1)
+    return (rank < count) & among  # True where masked
 
 
 def unlikelihood(logits: Tensor, used: Tensor, counted: Tensor) -> Tensor:
@@ -206,41 +204,41 @@ def unlikelihood(logits: Tensor, used: Tensor, counted: Tensor) -> Tensor:
 
 
 def captioning_loss(
-    model: Model, features: Tensor, text: Tensor, config: Config
+    model: nn.Module, features: Tensor, text: Tensor, config: Config
 ) -> tuple[Tensor, Tensor]:
     """Likelihood of a caption's masked words, given the photo and the history; and unlikelihood.
 
     `text` (B, N, L) is shuffled. Its first caption is written, and some others are the history.
     """
     caption = text[:, 0]  # (B, L)
-    earlier = 0 if torch.rand(()) < NO_HISTORY else int(torch.randint(1, CAPTIONS, ()))
+    earlier = 0 if torch.rand(()) < _NO_HISTORY else int(torch.randint(1, CAPTIONS, ()))
     history = text[:, 1 : 1 + earlier]
-    hidden = random_mask(caption, LEAST_WORDS, among=caption != PAD)  # the length is given
-    shown = torch.cat([history, caption.masked_fill(hidden, MASK)[:, None]], dim=1)
-    logits = model(features, shown).float()  # (M, V)
-    targets = caption[hidden]  # (M,)
+    masked = random_mask(caption, _LEAST_RATIO, among=caption != PAD)  # the length is given
+    shown = torch.cat([history, caption.masked_fill(masked, MASK)[:, None]], dim=1)
+    logits = model("i2t", features, shown).float()  # (M, V)
+    targets = caption[masked]  # (M,)
 
-    surprise = F.cross_entropy(logits, targets, reduction="none", label_smoothing=config.smoothing)
+    nll = F.cross_entropy(logits, targets, reduction="none", label_smoothing=config.smoothing)
     is_known = targets != UNK
-    likelihood = surprise[is_known].sum() / is_known.sum().clamp(min=1)
+    likelihood = nll[is_known].sum() / is_known.sum().clamp(min=1)
 
-    # A blank's negatives are the words that it can see, in the history and in its own caption.
-    photo, _ = hidden.nonzero(as_tuple=True)  # of each blank
+    # A masked word's negatives are the words that it can see, in the history and in its own caption.
+    photo, _ = masked.nonzero(as_tuple=True)  # of each masked word
     used = shown.flatten(1)[photo].clamp(min=PAD)  # (M, any)
     counted = (used >= len(SPECIAL)) & (used != targets[:, None])
     return likelihood, unlikelihood(logits, used, counted)
 
 
-def painting_loss(model: Model, cells: Tensor, text: Tensor, config: Config) -> Tensor:
+def painting_loss(model: nn.Module, cells: Tensor, text: Tensor, config: Config) -> Tensor:
     """Likelihood of a picture's masked visual tokens, given its captions."""
     # Not in the paper: any number of captions, or none, so that one model takes every prompt.
     count = int(torch.randint(1, config.prompt_captions + 1, ()))
     unprompted = torch.rand(len(text), 1, 1, device=text.device) < _UNPROMPTED
     prompt = text[:, :count].masked_fill(unprompted, PAD)
 
-    hidden = random_mask(cells, skew=CELL_SKEW)  # the paper's is 1
-    logits = model(cells.masked_fill(hidden, MASK), prompt).float()  # (M, V)
-    return F.cross_entropy(logits, cells[hidden], label_smoothing=config.smoothing)
+    masked = random_mask(cells, skew=_CELL_SKEW)  # the paper's is 1
+    logits = model("t2i", cells.masked_fill(masked, MASK), prompt).float()  # (M, V)
+    return F.cross_entropy(logits, cells[masked], label_smoothing=config.smoothing)
 
 
 # ---- The paper ends here. The rest lets a small model learn in minutes. ----
@@ -256,33 +254,34 @@ def caption_sums(x: Tensor, words: Tensor, segment: Tensor) -> Tensor:
     return F.normalize((is_in_caption & is_word).to(x.dtype) @ x, dim=2)
 
 
-class Nearness(nn.Module):
-    """Each head's liking for the token so many places away (Raffel et al. 2020): (heads, T, T).
+class RelativePositionBias(nn.Module):
+    """What each head adds to the score of the token so far away (Raffel et al. 2020).
 
     From positions alone, it takes long to learn which word is next, or which cell is above.
     """
 
     def __init__(self, heads: int) -> None:
         super().__init__()
-        self.liking = nn.Parameter(torch.zeros(heads, 2 * _REACH + 1))
+        self.liking = nn.Parameter(torch.zeros(heads, 2 * _MAX_DISTANCE + 1))  # its name on disk
 
     def forward(self, tokens: int) -> Tensor:
-        place = torch.arange(tokens, device=self.liking.device)
-        offset = (place[:, None] - place).clamp(-_REACH, _REACH)
-        return _LIKING_GAIN * self.liking[:, offset + _REACH]
+        """(heads, T, T)."""
+        position = torch.arange(tokens, device=self.liking.device)
+        offset = (position[:, None] - position).clamp(-_MAX_DISTANCE, _MAX_DISTANCE)
+        return _BIAS_GAIN * self.liking[:, offset + _MAX_DISTANCE]
 
 
 class Standardise(nn.Module):
-    """Each feature less its mean over photos, and over its spread.
+    """Each feature less its mean over photos, and over its standard deviation.
 
     Most of a backbone's vector is the same in every photo, and drowns what tells them apart.
     """
 
     def __init__(self, features: Tensor) -> None:
         super().__init__()
-        spread, mean = torch.std_mean(features, dim=0, correction=0)
+        std, mean = torch.std_mean(features, dim=0, correction=0)
         self.mean = nn.Buffer(mean)
-        self.spread = nn.Buffer(spread + _LEAST_SPREAD * spread.mean() + _TINY)
+        self.spread = nn.Buffer(std + _LEAST_STD * std.mean() + _TINY)
 
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.mean) / self.spread
@@ -298,7 +297,7 @@ def coarser(features: Tensor, side: int) -> Tensor:
 
 
 def _embedding(*shape: int) -> nn.Parameter:
-    return nn.Parameter(_PLACE_NORM * shape[-1] ** -0.5 * torch.randn(shape))
+    return nn.Parameter(_POSITION_NORM * shape[-1] ** -0.5 * torch.randn(shape))
 
 
 def pca(vectors: Tensor, width: int) -> Tensor:
@@ -307,17 +306,3 @@ def pca(vectors: Tensor, width: int) -> Tensor:
     directions = torch.linalg.svd(centred, full_matrices=False).Vh[:width]
     projected = F.pad(centred @ directions.T, (0, width - len(directions)))
     return projected / projected.std().clamp(min=_TINY)
-
-
-# ---- Names that releases 0.1 and 0.2 offered here. No new run uses them. ----
-
-from older.losses import caption_losses, paint_loss  # noqa: E402
-from older.transformer import Block, Cache, Transformer  # noqa: E402
-
-reduce = pca
-
-__all__ = [
-    "UnifiedTransformer", "Layer", "Model", "join", "random_mask", "unlikelihood",
-    "captioning_loss", "painting_loss", "coarser", "caption_sums", "Standardise", "Nearness",
-    "pca", "Block", "Cache", "Transformer", "caption_losses", "paint_loss", "reduce",
-]  # fmt: skip

@@ -1,64 +1,42 @@
-"""A run, and all that is read from or written to its folder: settings, weights and checkpoints.
+"""A run is a folder: its settings and words as JSON, and its tensors as safetensors.
 
-`python run_folder.py RUN DESTINATION` copies one in half precision and without checkpoints, as
-`pretrained/` is.
+    python run_folder.py RUN EXPORTED    copy one in half precision, without checkpoints or paths
 """
 
 import json
 import os
-import time
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
-from dataclasses import asdict, dataclass, replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-import numpy as np
+from config import CELLS, NAMED_WEIGHTS, Config
+
 import torch
-from safetensors import safe_open
-from safetensors.torch import load
-from torch import Tensor, nn
-from torch.optim import Optimizer
-from tqdm import tqdm
+from torch import Tensor
 
-from borrowed.siglip import SigLIP
-from config import CELLS, NAMED_WEIGHTS, Config, by_format
-from console import (
-    RANK,
-    WORLD_SIZE,
-    InputError,
-    Parser,
-    choose_device,
-    command,
-    failing_as,
-    note,
-    printable,
-)
+from data import Vocabulary
+from extras.siglip import SigLIP
 from features import Backbone, Codebook, grid_backbone
-from files import write, write_tensors
 from gan import Generator
-from model import UnifiedTransformer
-from older import loading as older
-from text import Vocabulary
+from model import Transformer
+from support.checkpoints import planned_steps, reading, saved_step
+from support.console import InputError, Parser, command, command_line, failing_as, note, printable
+from support.devices import choose_device
+from support.fingerprints import FINGERPRINTS, read_fingerprints, write_fingerprints
+from support.tensors import read_metadata, read_tensors, write_tensors
+from support.writes import write
 
-FORMAT = 3
-SAVE_SECONDS = 60
 SHIPPED = Path(__file__).parent / "pretrained"
-_LOG_LINES = 100  # in a stage's log, however long the stage
-_SEED_STRIDE = 1_000_003  # a prime above any number of steps, so that runs share no step's seed
-
-
-@dataclass
-class WordCounts:
-    """How often the training captions used each word. Older runs count phrases of three."""
-
-    counts: Tensor  # (V,)
-
-    @cached_property
-    def frequency(self) -> np.ndarray:
-        """Each word's share of all, (V,). One use is added, so that none is impossible."""
-        return ((1 + self.counts.double()) / self.counts.sum().clamp(min=1)).numpy()
+_FORMAT = 4
+_LAST_LEGACY_FORMAT = 2  # up to which runs have another Transformer
+_ONLY_IN_FORMAT_3 = (  # settings that none of its runs reads
+    *("attention", "history", "spared_words", "standardise", "cell_masking", "cell_sharing"),
+    *("fluency", "grounding", "composition", "format_1"),
+)
+# The settings that format 4 added, with the values at which they change nothing.
+_ADDED_IN_FORMAT_4 = {"mirror": False, "history_steps": 0, "plain": False}
 
 
 @dataclass
@@ -67,15 +45,12 @@ class Run:
     config: Config
     device: torch.device
     vocabulary: Vocabulary
-    phrases: WordCounts
+    counts: Tensor  # (V,), how often the training captions used each word
     codebook: Codebook
-    transformer: UnifiedTransformer
+    transformer: Transformer
     generator: Generator | None  # None until the GAN has been trained
     untrained: bool = False  # the Transformer has not taken a step in this run
-
-    def __post_init__(self) -> None:
-        if isinstance(self.transformer, older.Transformer):  # a program may build one from a preset
-            self.config = replace(self.config, unified=False)
+    decoder: Any = None  # a run with another Transformer brings its own mask-predict
 
     @cached_property
     def backbone(self) -> Backbone | SigLIP:
@@ -88,9 +63,14 @@ class Run:
             return "--run pretrained/resnet is a lighter model, which does not need SigLIP"
         return "this run reads photos with it, so try again with a network"
 
-    def require(self, task: str) -> None:
-        self.require_trained()
-        if self.config.task not in (task, "both"):
+    def require(self, task: str = "") -> None:
+        """The run must have trained, and for this task if one is named."""
+        if self.untrained:
+            raise InputError(
+                f"{self.folder}: untrained, since it stopped before its first checkpoint; "
+                "go on with train.py --resume"
+            )
+        if task and self.config.task not in (task, "both"):
             verb = "caption" if task == "i2t" else "paint"
             raise InputError(
                 f"{self.folder}: trained with --task {self.config.task}, so it cannot {verb}"
@@ -100,90 +80,100 @@ class Run:
                 f"{self.folder}: no generator.safetensors yet; finish it with train.py --resume"
             )
 
-    def require_trained(self) -> None:
-        if self.untrained:
-            raise InputError(
-                f"{self.folder}: untrained, since it stopped before its first checkpoint; "
-                "go on with train.py --resume"
-            )
+    def note_progress(self) -> None:
+        """A run that was stopped halfway opens, and must not pass for a finished one."""
+        for name, steps in planned_steps(self.config).items():
+            step = saved_step(self.folder, name)
+            if step is not None and step < steps:
+                note(f"{self.folder}: unfinished, its {name} stands at step {step} of {steps}")
 
 
-def reading(path: Path) -> AbstractContextManager:
-    """Whatever goes wrong in making sense of a run's file is told as that file's fault."""
-    if not path.exists():
-        raise InputError(f"{path}: missing; if training was stopped, go on with train.py --resume")
-    return failing_as(f"{path}: damaged, or not of this run ({{cause}})")
+def word_frequency(counts: Tensor) -> Tensor:
+    """Each word's fraction of all, (V,). One use is added, so that none is impossible."""
+    return (1 + counts.double()) / counts.sum().clamp(min=1)
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    """Read whole, and not mapped: Windows cannot replace a file that is still mapped."""
-    return _as_type(load(path.read_bytes()), torch.float32)
-
-
-def _as_type(tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
-    return {name: x.to(dtype) if x.is_floating_point() else x for name, x in tensors.items()}
-
-
-def read_metadata(path: Path) -> dict[str, str]:
-    with safe_open(path, "pt") as file:
-        return file.metadata() or {}
+# Settings
 
 
 def write_config(folder: Path, config: Config) -> None:
-    settings = asdict(config)
-    del settings["unified"]  # the format says it
-    format = older.FORMAT if config.is_older else FORMAT
-    text = json.dumps({"format": format, "settings": settings}, indent=2)
-    write(folder / "config.json", text.encode() + b"\n")
+    _write_saved(folder, {"format": _FORMAT, "settings": asdict(config)})
 
 
-def read_config(folder: Path) -> Config:
+def _write_saved(folder: Path, saved: dict) -> None:
+    write(folder / "config.json", json.dumps(saved, indent=2).encode() + b"\n")
+
+
+def _read_saved(folder: Path) -> dict:
     path = folder / "config.json"
     if not path.is_file():
         raise InputError(f"{folder}: not a run folder (no config.json in it)")
     with reading(path):
         saved = json.loads(path.read_bytes())
-        if saved["format"] > FORMAT:
+        if saved["format"] > _FORMAT:
             raise InputError(
-                f"{path}: format {saved['format']} is newer than this code's ({FORMAT}); "
+                f"{path}: format {saved['format']} is newer than this code's ({_FORMAT}); "
                 "update the code"
             )
-        config = Config(**saved["settings"], unified=saved["format"] > older.FORMAT)
-        if saved["format"] == 1:  # for the settings that it lacks, Config's defaults are right
-            config = replace(config, format_1=True)
+        return {"format": saved["format"], "settings": dict(saved["settings"])}
+
+
+def read_config(folder: Path) -> Config:
+    """The settings of a run that today's code can go on training."""
+    saved = _read_saved(folder)
+    settings = saved["settings"]
+    if saved["format"] <= _LAST_LEGACY_FORMAT:
+        raise InputError(
+            f"{folder}: a run of format {saved['format']} cannot be resumed; start today's model "
+            f"from it with: {command_line('train', '--init', folder, *_data_flag(settings))}"
+        )
+    if saved["format"] == 3:
+        settings = {name: x for name, x in settings.items() if name not in _ONLY_IN_FORMAT_3}
+    return _as_config(folder, settings)
+
+
+def _data_flag(settings: dict) -> list[str]:
+    datasets = [settings.get("data"), *settings.get("more_data", ())]
+    images = ["--images", settings["images"]] if settings.get("images") else []
+    return ["--data", *datasets, *images] if datasets[0] else []
+
+
+def _as_config(folder: Path, settings: dict) -> Config:
+    path = folder / "config.json"
+    unknown = sorted(settings.keys() - {entry.name for entry in fields(Config)})
+    if unknown:
+        raise InputError(
+            f"{path}: this code does not know the setting {', '.join(unknown)}; "
+            "put it back in config.py, or delete its line here to open the run without it"
+        )
+    with reading(path):
+        config = Config(**_ADDED_IN_FORMAT_4 | settings)
         if config.weights not in NAMED_WEIGHTS:  # a file, which an exported run holds itself
             config = replace(config, weights=os.path.abspath(folder / config.weights))
         return replace(config, more_data=tuple(config.more_data))
 
 
-def save_run(run: Run, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+# Saving and loading
+
+
+def save_untrained(run: Run, seen: set[int]) -> None:
+    """All of a new run's files. Training then replaces the two networks' weights as it goes."""
+    folder = run.folder
     write_config(folder, run.config)
-    write(folder / "vocabulary.json", json.dumps(run.vocabulary.spelling).encode())
-    write_tensors(folder / "phrases.safetensors", _phrase_tensors(run))
-    write_tensors(folder / "codebook.safetensors", _as_type(vars(run.codebook), dtype))
+    words = {word: [word] for word in run.vocabulary.words}  # each is spelled in one token
+    write(folder / "vocabulary.json", json.dumps(words).encode())
+    write_tensors(folder / "phrases.safetensors", {"counts": run.counts})
+    write_tensors(folder / "codebook.safetensors", vars(run.codebook))
+    write_fingerprints(folder, seen)
     if run.generator:
-        write_tensors(folder / "generator.safetensors", _as_type(run.generator.state_dict(), dtype))
+        write_tensors(folder / "generator.safetensors", run.generator.state_dict(), {"step": "0"})
     # The Transformer goes last: once it is there, the folder can be loaded.
-    weights = {name: x.to(dtype) for name, x in run.transformer.state_dict().items()}
-    mark = {"untrained": "yes"} if run.untrained else None
-    write_tensors(folder / "transformer.safetensors", weights, mark)
+    marks = {"step": "0", "untrained": "yes"}
+    write_tensors(folder / "transformer.safetensors", run.transformer.state_dict(), marks)
 
 
-def _phrase_tensors(run: Run) -> dict[str, Tensor]:
-    return {"counts": run.phrases.counts}
-
-
-def _read_phrases(config: Config, saved: dict[str, Tensor], words: int) -> WordCounts:
-    return WordCounts(saved["counts"].view(words))
-
-
-def _empty_transformer(
-    config: Config, words: Tensor, codes: Tensor, feature_size: int
-) -> UnifiedTransformer:
-    tokens = CELLS + (config.backbone == "siglip")  # which has one for the whole photo
-    features = torch.zeros(1, tokens, feature_size)
-    lengths = torch.zeros(config.length, dtype=torch.long)
-    return UnifiedTransformer(config, words, codes, features, lengths)
+def has_begun(folder: Path) -> bool:
+    return (folder / "transformer.safetensors").exists()
 
 
 def find_run(folder: str | Path) -> Path:
@@ -194,57 +184,112 @@ def find_run(folder: str | Path) -> Path:
     return folder
 
 
-def load_run(folder: str | Path = SHIPPED, device: str | None = None) -> Run:
+def load_run(
+    folder: str | Path = SHIPPED, device: str | None = None, *, to_train: bool = False
+) -> Run:
     """Open a run folder; by default the shipped model, on the best device here."""
     folder = find_run(folder)
     where = choose_device(device)
-    config = read_config(folder)
+    saved = _read_saved(folder)
+    with reading(folder / "vocabulary.json"):
+        words = dict(json.loads((folder / "vocabulary.json").read_bytes()))
+    phrases, centroids, weights = (
+        _read(folder / f"{name}.safetensors") for name in ("phrases", "codebook", "transformer")
+    )
+    with reading(folder / "codebook.safetensors"):
+        codebook = Codebook(**centroids)
 
-    path = folder / "vocabulary.json"
-    with reading(path):
-        vocabulary = Vocabulary(json.loads(path.read_bytes()), config.format_1)
-    path = folder / "phrases.safetensors"
-    with reading(path):
-        phrases = _read_phrases(config, read_tensors(path), len(vocabulary.tokens))
-    path = folder / "codebook.safetensors"
-    with reading(path):
-        codebook = Codebook(**read_tensors(path))
-        feature_size = codebook.centroids.shape[1] - codebook.patches.shape[1]
+    decoder = None
+    parts: Any
+    with failing_as(f"{folder}: its files are damaged, or not all of one run ({{cause}})"):
+        if saved["format"] > _LAST_LEGACY_FORMAT:
+            config = read_config(folder)
+            vocabulary = Vocabulary(words)
+            counts = phrases["counts"].view(len(vocabulary.tokens))
+            parts = vocabulary, counts, _transformer(config, len(counts), codebook, weights)
+        else:
+            from support.legacy import loading  # the one door to formats 1 and 2
 
-    # These give only their shapes: the saved weights replace them.
-    words = torch.zeros(len(vocabulary.tokens), config.width)
-    codes = torch.zeros(len(codebook.centroids), config.width)
-    path = folder / "transformer.safetensors"
-    with reading(path):
-        transformer = _empty_transformer(config, words, codes, feature_size)
-        transformer.load_state_dict(read_tensors(path))
-        # Format 1 has no mark, but a layer norm's bias is zero only until the first step.
-        untrained = "untrained" in read_metadata(path) or not transformer.norm_in.bias.any()
+            config = _as_config(folder, loading.settings(saved))
+            *parts, decoder = loading.load(saved, config, words, phrases, weights)
+            if to_train:
+                config, *parts = loading.migrate(config, *parts)
+                decoder = None
+    vocabulary, counts, transformer = parts
     transformer.to(where).eval()
 
-    generator = None
-    path = folder / "generator.safetensors"
-    if path.exists():
-        with reading(path):
-            generator = Generator(config, codes, codebook.patches).to(where).eval()
-            generator.load_state_dict(read_tensors(path))
-    return Run(
-        folder, config, where, vocabulary, phrases, codebook, transformer, generator, untrained
+    # Where there is no mark, a layer norm's bias tells: it is zero only until the first step.
+    is_marked = "untrained" in read_metadata(folder / "transformer.safetensors")
+    untrained = is_marked or not transformer.norm_in.bias.any()
+    generator = _generator(folder / "generator.safetensors", config, codebook, where)
+    parts = (vocabulary, counts, codebook, transformer, generator)
+    return Run(folder, config, where, *parts, untrained=untrained, decoder=decoder)
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    with reading(path):
+        return read_tensors(path)
+
+
+def _transformer(
+    config: Config, words: int, codebook: Codebook, weights: dict[str, Tensor]
+) -> Transformer:
+    """It is built from tensors that give only their shapes: the saved weights replace them."""
+    image_tokens = CELLS + (config.backbone == "siglip")  # which has one for the whole photo
+    feature_size = codebook.centroids.shape[1] - codebook.patches.shape[1]
+    transformer = Transformer(
+        config,
+        words=torch.zeros(words, config.width),
+        codes=torch.zeros(len(codebook.centroids), config.width),
+        features=torch.zeros(1, image_tokens, feature_size),
+        lengths=torch.zeros(config.length, dtype=torch.long),
     )
+    transformer.load_state_dict(weights)
+    return transformer
 
 
-def newest_run(data: str | None = None) -> Path | None:
-    """The run in runs/ that was last written to; with `data`, the last one of that dataset."""
-    datasets = {}
-    for path in Path("runs").glob("*/config.json"):
-        with suppress(InputError):  # a damaged run does not stand in the way of the others
-            datasets[path.parent] = read_config(path.parent).data
-    folders = [folder for folder in datasets if not data or datasets[folder] == data]
-    return max(folders, key=lambda folder: folder.stat().st_mtime, default=None)
+def _generator(
+    path: Path, config: Config, codebook: Codebook, device: torch.device
+) -> Generator | None:
+    if not path.exists():
+        return None
+    with reading(path):
+        codes = torch.zeros(len(codebook.centroids), config.width)
+        generator = Generator(config, codes, codebook.patches)
+        generator.load_state_dict(read_tensors(path))
+    return generator.to(device).eval()
 
 
-def has_begun(folder: Path) -> bool:
-    return (folder / "transformer.safetensors").exists()
+def seen_by(folder: Path) -> set[int]:
+    """Fingerprints of all that the run and its ancestors have trained on."""
+    seen: set[int] = set()
+    lineage: list[Path] = []
+    while folder not in lineage and (folder / "config.json").exists():
+        lineage.append(folder)
+        seen |= read_fingerprints(folder)
+        if not (folder / FINGERPRINTS).exists():  # which would hold its ancestors' too
+            parent = Path(_read_saved(folder)["settings"].get("init") or folder)
+            if not parent.exists() and SHIPPED.name in parent.parts:  # of another installation
+                parent = SHIPPED.joinpath(*parent.parts[parent.parts.index(SHIPPED.name) + 1 :])
+            folder = parent
+    return seen
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """A folder of runs stands for them all, as those of several seeds do. A run, for itself."""
+    inside = sorted(path.parent for path in folder.glob("*/config.json"))
+    return [folder] if (folder / "config.json").exists() or not inside else inside
+
+
+def newest_run(data: str = "") -> Path | None:
+    """What in runs/ was last written to; with `data`, the last of that dataset."""
+    written = {}
+    for folder in Path("runs").glob("*/"):
+        for run in runs_in(folder):
+            with suppress(InputError):  # a damaged run does not stand in the way of the others
+                if data in ("", _read_saved(run)["settings"].get("data")):
+                    written[folder] = max(written.get(folder, 0), run.stat().st_mtime)
+    return max(written, key=lambda folder: written[folder], default=None)
 
 
 def require_empty(folder: Path, advice: str) -> None:
@@ -254,132 +299,29 @@ def require_empty(folder: Path, advice: str) -> None:
         raise InputError(f"{folder}: not empty, and a run is never overwritten; {advice}")
 
 
-def require_checkpoints(folder: Path) -> None:
-    """Without its checkpoint a stage would begin at step 0, and replace the trained weights."""
-    run = load_run(folder, "cpu")
-    is_parents = run.config.init and not (folder / "generator.log.jsonl").exists()
-    trained = {"transformer": not run.untrained, "generator": run.generator and not is_parents}
-    for name in trained:
-        if trained[name] and not (folder / f"{name}.checkpoint.safetensors").exists():
-            raise InputError(
-                f"{folder}: trained, and has no {name}.checkpoint.safetensors to go on from; "
-                f"to train it further, use --init {folder}"
-            )
-
-
-class Checkpoint:
-    """The state of one stage of training: its step, its log, and `parts`.
-
-    `parts[name]` is the network that sampling loads.
-    """
-
-    def __init__(self, run: Run, name: str, steps: int, **parts: nn.Module | Optimizer) -> None:
-        self.folder = run.folder
-        self.name = name
-        self.parts = parts
-        self.checkpoint = run.folder / f"{name}.checkpoint.safetensors"
-        self.step = 0
-        self.steps = min(steps, run.config.steps or steps)
-        self.log = ""
-        self.recent: dict[str, list[float]] = defaultdict(list)
-        self.saved_at = time.monotonic()
-
-    def restore(self) -> None:
-        """Put the parts back as they were last saved, if they ever were."""
-        if not self.checkpoint.exists():
-            return
-        with reading(self.checkpoint):
-            states: dict[str, dict] = {part: defaultdict(dict) for part in self.parts}
-            for path, tensor in read_tensors(self.checkpoint).items():
-                part, index, key = path.split("/")
-                states[part][int(index)][key] = tensor
-            for part, holder in self.parts.items():
-                if isinstance(holder, Optimizer):
-                    holder.load_state_dict(holder.state_dict() | {"state": states[part]})
-                else:
-                    holder.load_state_dict(states[part][0])
-            metadata = read_metadata(self.checkpoint)
-            self.step = int(metadata["step"])
-            self.log = metadata["log"]
-        note(f"{self.name}: {self.step} of {self.steps} steps were already done")
-        self.save_weights()  # a kill may have come between the checkpoint and these
-
-    def steps_left(self) -> tqdm:
-        todo = range(self.step, self.steps)
-        self.bar = tqdm(
-            todo, self.name, self.steps, initial=self.step, disable=RANK > 0, mininterval=1
-        )
-        return self.bar
-
-    def record(self, losses: dict[str, Tensor]) -> None:
-        """Keep the losses for the log. One that is not finite stops the run."""
-        means = torch.stack([loss.detach().float() for loss in losses.values()]) / WORLD_SIZE
-        if WORLD_SIZE > 1:
-            torch.distributed.all_reduce(means)  # so that every process stops if one of them must
-        self.require_finite(f"the {' or '.join(losses)} loss", [means])
-        for name, value in zip(losses, means.tolist(), strict=True):
-            self.recent[name].append(value)
-
-    def end_step(self) -> None:
-        """Count the step. Now and then, and after the last one, log and save."""
-        self.step += 1
-        is_last = self.step == self.steps
-        if is_last or self.step % max(1, self.steps // _LOG_LINES) == 0:
-            means = {name: round(sum(x) / len(x), 3) for name, x in self.recent.items()}
-            self.log += json.dumps({"step": self.step, **means}) + "\n"
-            self.recent.clear()
-            self.bar.set_postfix(means, refresh=False)
-        if is_last or time.monotonic() - self.saved_at > SAVE_SECONDS:
-            self.save()
-
-    def require_finite(self, what: str, tensors: list[Tensor]) -> None:
-        if not all(tensor.isfinite().all() for tensor in tensors):
-            raise InputError(
-                f"{self.folder}: {what} became NaN or infinite at {self.name} step {self.step}; "
-                "the last good save is kept; try a lower learning rate"
-            )
-
-    def save(self) -> None:
-        tensors: dict[str, Tensor] = {}
-        for part, holder in self.parts.items():
-            state = holder.state_dict()
-            groups = state["state"] if isinstance(holder, Optimizer) else {0: state}
-            for index, group in groups.items():
-                tensors |= {f"{part}/{index}/{key}": value for key, value in group.items()}
-        self.require_finite("a weight", list(tensors.values()))
-        if RANK == 0:
-            write_tensors(self.checkpoint, tensors, {"step": str(self.step), "log": self.log})
-        self.save_weights()
-        self.saved_at = time.monotonic()
-
-    def save_weights(self) -> None:
-        if RANK == 0:
-            weights = self.parts[self.name].state_dict()
-            write_tensors(self.folder / f"{self.name}.safetensors", weights)
-            write(self.folder / f"{self.name}.log.jsonl", self.log.encode())
-
-
-def seed_step(seed: int, step: int) -> None:
-    """Seeded by its number, a step does the same whether or not the run was interrupted."""
-    torch.manual_seed((seed + 1) * _SEED_STRIDE + step * WORLD_SIZE + RANK)
-
-
-def _export(run: Run, destination: Path) -> None:
+def export(folder: Path, destination: Path) -> None:
     """Others have other paths, so only their last names go with the run."""
-    run.require_trained()
-    config = run.config
-    if Path(config.weights).is_absolute():  # the run cannot read photos without that file
-        copy = "backbone" + Path(config.weights).suffix
-        write(destination / copy, Path(config.weights).read_bytes())
-        config = replace(config, weights=copy)
-    config = replace(
-        config,
-        data=Path(config.data).name,
-        more_data=tuple(Path(path).name for path in config.more_data),
-        images="",
-        init=Path(config.init).name,
-    )
-    save_run(replace(run, config=config), destination, torch.float16)
+    saved = _read_saved(folder)
+    settings = saved["settings"]
+    if settings["weights"] not in NAMED_WEIGHTS:  # the run cannot read photos without that file
+        backbone = folder / settings["weights"]
+        settings["weights"] = "backbone" + backbone.suffix
+        write(destination / settings["weights"], backbone.read_bytes())
+    settings["data"] = Path(settings["data"]).name
+    settings["more_data"] = [Path(path).name for path in settings.get("more_data", ())]
+    settings["images"] = ""
+    settings["init"] = Path(settings.get("init", "")).name
+    _write_saved(destination, saved)
+
+    write_fingerprints(destination, seen_by(folder))
+    for name in ("vocabulary.json", "phrases.safetensors"):
+        write(destination / name, (folder / name).read_bytes())
+    for name in ("codebook", "generator", "transformer"):
+        path = folder / f"{name}.safetensors"
+        if path.exists():
+            step = saved_step(folder, name)
+            marks = None if step is None else {"step": str(step)}
+            write_tensors(destination / path.name, read_tensors(path, torch.float16), marks)
 
 
 @command()
@@ -389,35 +331,12 @@ def main() -> None:
     parser.add_argument("destination", type=Path, help="a new folder")
     args = parser.parse_args()
     require_empty(args.destination, "name another folder")
-    _export(load_run(args.run, args.device), args.destination)
+    run = load_run(args.run, args.device)
+    run.require()
+    run.note_progress()
+    export(run.folder, args.destination)
     size = sum(file.stat().st_size for file in args.destination.iterdir())
     print(printable(f"{args.destination}: {size / 1e6:.1f} MB"))
-
-
-# ---- Runs of formats 1 and 2, and a class that release 0.1 offered here. ----
-
-_phrase_tensors = by_format(_phrase_tensors, older.phrase_tensors)
-_read_phrases = by_format(_read_phrases, older.read_phrases)
-_empty_transformer = by_format(_empty_transformer, older.Transformer)
-
-
-class Stage(Checkpoint):
-    """Release 0.1's checkpoint, which restores, seeds and saves by itself."""
-
-    def __init__(self, run: Run, name: str, steps: int, **parts: nn.Module | Optimizer) -> None:
-        super().__init__(run, name, steps, **parts)
-        self.seed = run.config.seed
-        self.restore()
-
-    def __iter__(self) -> Iterator[int]:
-        for step in self.steps_left():
-            seed_step(self.seed, step)
-            yield step
-            self.end_step()
-
-    def total(self, losses: dict[str, Tensor]) -> Tensor:
-        self.record(losses)
-        return torch.stack([loss.float() for loss in losses.values()]).sum()
 
 
 if __name__ == "__main__":

@@ -1,40 +1,85 @@
-"""Use a trained run: a photo -> different captions, and captions -> a picture. See decode.py.
+"""Mask-predict (Ghazvininejad et al. 2019): one loop that writes captions and paints pictures.
 
-python sample.py --image x.jpg                           five captions
-python sample.py --image x.jpg --out figure.png          the photo, its captions and what they paint
-python sample.py --image FOLDER --out sheet.png          a contact sheet; or --out captions.jsonl
-python sample.py --image x.jpg --text "a dog runs"       captions that differ from yours
-python sample.py --image x.jpg --text "a [MASK] runs"    yours, filled in
-python sample.py --text "a dog" "snow" --out dog.png     a painting
-python sample.py --text-file captions.jsonl --out DIR    a painting for each line
-python sample.py --edit x.jpg --out tokens.png           the photo, beside what its tokens keep
-python sample.py --edit x.jpg --box 0 0.5 1 1 --text "snow" --out edited.png
+Start with everything masked. Predict every masked token at once, mask the least confident again,
+and repeat k times, with fewer masks each time. Tokens that are given stay, so the same loop fills
+a gap in a caption and repaints part of a photo. Shapes are named as in model.py.
+
+    python sample.py --image x.jpg                           five captions; --trace shows why
+    python sample.py --image x.jpg --out figure.png          the photo, its captions, their painting
+    python sample.py --image FOLDER --out sheet.png          a contact sheet; or --out ours.jsonl
+    python sample.py --image x.jpg --text "a dog runs"       captions that differ from yours
+    python sample.py --image x.jpg --text "a [MASK] runs"    yours, filled in
+    python sample.py --text "a dog" "snow" --out dog.png     a painting
+    python sample.py --text-file ours.jsonl --out DIR        a painting for each line
+    python sample.py --edit x.jpg --out tokens.png           the photo, beside what its tokens keep
+    python sample.py --edit x.jpg --box 0 0.5 1 1 --text "snow" --out edited.png
 """
 
+import math
 import os
-import zlib
 from argparse import Namespace
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from config import CAPTIONS, CELLS, MASK, PAD
 
 import torch
 from PIL import Image
 from torch import Tensor
-from tqdm import tqdm
 
-from cli import sample_input, sample_output
-from cli.sample_input import MOST, PICTURE_SUFFIXES
-from confidence import confidence_of
-from config import CAPTIONS, CELLS, MASK, by_format
-from console import InputError, command
-from decode import fill_picture, write_in_turn
-from edit import Box, close_up, insisting, mask_box, paste_box, photo_tokens
-from figures import enlarged
-from files import open_photo, to_image, to_pixels, to_rgb
-from files.batches import photo_batches
-from noise import Noise, photo_keys
-from prompts import BLANK, encode, encode_templates, fill_in, listed, note_losses
+from extras import editing, trace
+from extras.confidence import confidence_of
+from model import coarser
 from run_folder import SHIPPED, Run, load_run
+from support import prompts, sample_cli
+from support.console import InputError, command
+from support.noise import Noise, name_key, photo_keys
+from support.photos import open_photo, to_image, to_pixels
+
+# (tokens, step) -> a guess for each token, its confidence, and how many to mask again
+_Predict = Callable[[Tensor, int], tuple[Tensor, Tensor, Tensor]]
+
+_NEVER = -1e4  # the logit of a token that may not be chosen
+_CANDIDATES = 3  # lengths at which a caption is written, side by side
+_SLOW_START = 2  # few cells are unmasked at first: drawn at once, they disagree on the background
+_CHOICE_NOISE = 4.5  # MaskGIT's noise on confidence, without which plain cells all come first
+
+
+def mask_predict(predict: _Predict, tokens: Tensor, steps: int) -> Tensor:
+    """Fill the masks of `tokens`, (B, T). Returns the tokens after each step, (B, steps, T)."""
+    confidence = torch.full(tokens.shape, math.inf, device=tokens.device)  # given tokens stay
+    states = []
+    for step in range(1, steps + 1):
+        masked = tokens == MASK
+        guess, guess_confidence, again = predict(tokens, step)
+        tokens = torch.where(masked, guess, tokens)
+        confidence = torch.where(masked, guess_confidence, confidence)
+        if step < steps:
+            rank = confidence.argsort(dim=1, stable=True).argsort(dim=1)  # 0 is least confident
+            tokens = tokens.masked_fill(rank < again, MASK)
+        states.append(tokens)
+    return torch.stack(states, dim=1)
+
+
+def schedule(start: Tensor, progress: float) -> Tensor:
+    """How many tokens to mask again, (B, 1): of the masks in `start`, the ratio 1 - progress."""
+    masks = (start == MASK).sum(1, keepdim=True)
+    return (masks * (1 - progress)).long().clamp(min=1)
+
+
+def choose(
+    logits: Tensor, tokens: Tensor, temperature: float, noise: Noise
+) -> tuple[Tensor, Tensor]:
+    """`tokens` with a guess in each mask, and the guesses' log-probabilities: both (B, T)."""
+    masked = tokens == MASK
+    log_p = logits.log_softmax(1)  # (M, V)
+    scores = log_p
+    if temperature:  # the paper's is 0: the arg-max
+        scores = log_p + temperature * noise.gumbel_at(masked, log_p.shape[1])
+    best = scores.argmax(1, keepdim=True)
+    confidence = log_p.new_zeros(tokens.shape).masked_scatter(masked, log_p.gather(1, best))
+    return tokens.masked_scatter(masked, best), confidence
+
 
 # Image to text
 
@@ -42,59 +87,85 @@ from run_folder import SHIPPED, Run, load_run
 def caption(
     run: Run,
     image: Image.Image | str | os.PathLike,
-    n: int = 5,
+    n: int = CAPTIONS,
     *,
     given: Sequence[str] = (),
     seed: int = 0,
 ) -> list[str]:
-    """`n` captions that differ from each other and from `given`, or `given`'s [MASK]s filled in.
-
-    Past as many captions as a caption has tokens, some may repeat.
-    """
-    if isinstance(image, str | os.PathLike):
-        image = open_photo(Path(image))
-    if not isinstance(image, Image.Image):
-        raise InputError(f"a photo is a path or a Pillow image, not {type(image).__name__}")
-    pixels = to_pixels(to_rgb(image), run.config.side)
-    note_losses(run, listed(given))
-    return describe(run, [pixels], n, given, seed, trace=False)[0]
-
-
-def describe(
-    run: Run, pixels: list[Tensor], n: int, given: Sequence[str], seed: int, trace: bool
-) -> list[list[str]]:
-    """`caption` for a batch of photos. With `trace`, every step is shown."""
+    """`n` captions that differ from each other and from `given`, or `given`'s [MASK]s filled in."""
     run.require("i2t")
-    features = run.backbone.grid(torch.stack(pixels)).float()
-    return caption_features(run, features, n, listed(given), seed, trace)
+    given = prompts.checked(run, given)
+    pixels = to_pixels(prompts.as_photo(image), run.config.side)
+    features = run.backbone.grid(pixels[None]).float()
+    states = write_captions(run, features, n, given, seed)
+    return prompts.decode_captions(run, states, given)[0]
 
 
-def caption_features(
-    run: Run, features: Tensor, n: int, given: Sequence[str], seed: int, trace: bool = False
-) -> list[list[str]]:
-    """Grid features (B, 64, F) -> each photo's captions. Those `given` whole are the history."""
-    if not 1 <= n <= MOST:
-        raise InputError(f"a photo gets from 1 to {MOST} captions, not {n}")
-    history = encode(run, [text for text in given if BLANK not in text])
-    templates = [text for text in given if BLANK in text]
-    blanks = torch.full((n, run.config.length), MASK, device=run.device)
-    starts = encode_templates(run, templates) if templates else blanks
+@torch.inference_mode()
+def write_captions(
+    run: Run, features: Tensor, n: int = CAPTIONS, given: Sequence[str] = (), seed: int = 0
+) -> Tensor:
+    """Diverse captions for grid features, (B, 64, F): each is written seeing those before it.
 
-    rows = len(features)
-    steps = write(run, features, history.repeat(rows, 1, 1), starts.repeat(rows, 1, 1), seed)
-    if trace:
-        sample_output.show_steps(run, steps)
-    written = steps[:, :, -1]  # (B, n, L)
-    if templates:
-        return [fill_in(run, templates, ids) for ids in written[:, starts == MASK].tolist()]
-    return [[run.vocabulary.decode(ids) for ids in photo] for photo in written.tolist()]
+    Returns every step of each one's candidates, the best first: (B, n, candidates, steps, L).
+    """
+    config = run.config
+    photos = len(features)
+    # The captions that exist already, and those to write: all masks, unless words were given.
+    written, starts = prompts.encode_given(run, given, n, photos)  # (B, any, L), (B, n, L)
+    if run.decoder:
+        return run.decoder.write_captions(config, features, written, starts, seed)[:, :, None]
 
-
-def write(run: Run, features: Tensor, given: Tensor, starts: Tensor, seed: int) -> Tensor:
-    """Each step of each caption, (B, n, steps, L)."""
-    is_word = run.vocabulary.is_word().to(run.device)
     noise = Noise(seed, photo_keys(features))
-    return write_in_turn(run.transformer, features, given, starts, is_word, run.config, noise)
+    photo = torch.arange(photos, device=run.device).repeat_interleave(_CANDIDATES)  # of each row
+    features = coarser(features, run.transformer.side)[photo]  # once, and not in every pass
+    captions = []
+    for start in starts.unbind(1):
+        history = written[photo, 1 - CAPTIONS :]  # the model holds five captions, with this one
+        avoided = written[:, :0] if config.plain else written  # the paper allows a repeat
+        start = length_candidates(start, run.transformer.lengths, avoided).flatten(0, 1)
+        log_p = torch.zeros(start.shape, device=run.device)
+        predict = partial(predict_words, run, features, history, start, log_p, noise)
+        states = mask_predict(predict, start, config.caption_steps)
+
+        # Keep each photo's likeliest candidate that is not one of its captions already.
+        mean_log_p = log_p.sum(1) / (start == MASK).sum(1)
+        is_repeat = (states[:, -1:] == avoided[photo]).all(2).any(1)
+        scores = (mean_log_p + _NEVER * is_repeat).view(photos, _CANDIDATES)
+        ranking = scores.argsort(dim=1, descending=True, stable=True)
+        states = states.unflatten(0, scores.shape).take_along_dim(ranking[..., None, None], dim=1)
+        written = torch.cat([written, states[:, :1, -1]], dim=1)
+        captions.append(states)
+    return torch.stack(captions, dim=1)
+
+
+def predict_words(
+    run: Run,
+    features: Tensor,
+    history: Tensor,
+    start: Tensor,
+    log_p: Tensor,
+    noise: Noise,
+    words: Tensor,
+    step: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One pass over a caption, (B, L). `log_p` keeps each word's, from the pass that wrote it."""
+    config = run.config
+    masked = words == MASK
+    row, _ = masked.nonzero(as_tuple=True)  # of each mask
+    # Not in the paper: the first passes plan a caption. The rest mend its grammar better alone.
+    shown = history[:, :0] if 0 < config.history_steps < step else history
+    logits = run.transformer.predict_words(features, torch.cat([shown, words[:, None]], dim=1))
+    logits = logits + word_bias(run, history)[row]
+    guess, confidence = choose(logits, words, config.caption_temperature, noise)
+    log_p[masked] = confidence[masked]
+
+    again = schedule(start, step / config.caption_steps)
+    if config.order == "left":  # not in the paper: unmask in reading order
+        return guess, -torch.ones_like(confidence).cumsum(1), again
+    waits = has_surer_rival(guess, confidence, masked)  # not in the paper
+    again = again.maximum(waits.sum(1, keepdim=True))
+    return guess, confidence.masked_fill(waits, -math.inf), again
 
 
 # Text to image
@@ -102,33 +173,48 @@ def write(run: Run, features: Tensor, given: Tensor, starts: Tensor, seed: int) 
 
 def paint(run: Run, captions: str | Sequence[str], *, seed: int = 0) -> Image.Image:
     """A picture from one to five captions."""
-    note_losses(run, listed(captions), painting=True)
-    _, picture = paint_steps(run, listed(captions), seed)
-    return to_image(picture)
-
-
-def paint_steps(
-    run: Run, captions: Sequence[str], seed: int, *, start: Tensor | None = None, key: int = 0
-) -> tuple[Tensor, Tensor]:
-    """The visual tokens after each step, (steps, 64), and the picture, (3, S, S).
-
-    Cells that `start`, (1, 64), does not mask stay. `seed` and `key` choose the noise. The prompt
-    does not, so that changing a word changes little else.
-    """
     run.require("t2i")
-    if not 1 <= len(captions) <= CAPTIONS:
-        raise InputError(f"a painting takes one to {CAPTIONS} captions, not {len(captions)}")
+    text = prompts.encode_prompt(run, prompts.checked(run, captions, painting=True))
+    _, pictures = paint_pictures(run, text, seed)
+    return to_image(pictures[0])
+
+
+@torch.inference_mode()
+def paint_pictures(
+    run: Run, text: Tensor, seed: int, keys: Sequence[int] = (0,), start: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Captions (B, N, L) -> the visual tokens after each step, (B, steps, 64), and the pictures.
+
+    Cells that `start`, (B, 64), does not mask stay. `seed` and a row's key choose its noise. The
+    prompt does not, so that changing a word changes little else.
+    """
+    noise = Noise(seed, text.new_tensor(keys))
     if start is None:
-        start = torch.full((1, CELLS), MASK, device=run.device)
-    text = encode(run, captions)[None]
-    steps, pictures = paint_batch(run, start, text, Noise(seed, text.new_tensor([key])))
-    return steps[0], pictures[0]
+        start = text.new_full((len(text), CELLS), MASK)
+    if run.decoder:
+        states, noise = run.decoder.paint_tokens(run.config, start, text, noise)
+    else:
+        predict = partial(predict_cells, run, text, start, noise)
+        states = mask_predict(predict, start, run.config.paint_steps)
+    return states, render(run, states[:, -1], noise)
 
 
-def paint_batch(run: Run, start: Tensor, text: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
-    """The visual tokens after each step, (B, steps, 64), and the pictures, (B, 3, S, S)."""
-    steps = fill_picture(run.transformer, start, text, run.config, noise)
-    return steps, render(run, steps[:, -1], noise)
+def predict_cells(
+    run: Run, text: Tensor, start: Tensor, noise: Noise, cells: Tensor, step: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One pass over a picture's visual tokens, (B, 64)."""
+    config = run.config
+    logits = run.transformer.predict_cells(cells, text)
+    if config.guidance:  # not in the paper: lean away from what no prompt would give
+        unprompted = run.transformer.predict_cells(cells, text[:, :0])
+        logits = logits + config.guidance * (logits - unprompted)
+    guess, confidence = choose(logits, cells, config.paint_temperature, noise)
+
+    # Not in the paper: when cells are sampled, so is the order in which they are unmasked.
+    progress = step / config.paint_steps
+    chance = _CHOICE_NOISE * (1 - progress) * noise.gumbel(CELLS)
+    again = schedule(start, progress**_SLOW_START)  # the paper's is 1
+    return guess, confidence + config.paint_temperature * chance, again
 
 
 @torch.inference_mode()
@@ -139,114 +225,125 @@ def render(run: Run, cells: Tensor, noise: Noise) -> Tensor:
     return run.generator(cells, noise.normal(1, size, size)).clamp(0, 1)
 
 
-def name_key(name: str) -> int:
-    """Noise of its own for each of many paintings, or those with one prompt would be one."""
-    return zlib.crc32(ascii(name).encode())
+# ---- The paper ends here. It does not say how long a caption is, and its model is large. ----
 
 
-def repaint(
-    run: Run, photo: Image.Image, box: Box, captions: Sequence[str], seed: int
-) -> tuple[Tensor, Tensor]:
-    """Not in the paper: `paint_steps`, from a close-up whose box alone is masked. See edit.py."""
-    part, box = close_up(run, photo, box)
-    start = mask_box(photo_tokens(run, part), box)
-    return paint_steps(insisting(run), captions, seed, start=start)
+def length_candidates(start: Tensor, lengths: Tensor, avoided: Tensor) -> Tensor:
+    """The length comes first: cut a masked caption (B, L) to likely ones, (B, candidates, L).
+
+    If the `avoided` captions have had them all, the last gives way to one that they have not had.
+    So one candidate is new, until the lengths run out.
+    """
+    was_had = ((avoided != PAD).sum(2, keepdim=True) == lengths).any(1)  # (B, L)
+    first_fresh = was_had.int().argmin(1, keepdim=True)
+    last = lengths[first_fresh.clamp(min=_CANDIDATES - 1)]
+    chosen = torch.cat([lengths[: _CANDIDATES - 1].expand(len(start), -1), last], dim=1)
+
+    is_beyond = torch.arange(start.shape[1], device=start.device) >= chosen[..., None]
+    is_free = (start == MASK).all(1)  # or else it is the user's, and has its length
+    return torch.where(is_beyond & is_free[:, None, None], PAD, start[:, None])
 
 
-# The commands
+def word_bias(run: Run, history: Tensor) -> Tensor:
+    """Special tokens are never written, and `diversity` is taken off for each use: (B, V)."""
+    is_word = run.vocabulary.is_word().to(run.device)
+    bias = torch.where(is_word, 0.0, _NEVER).repeat(len(history), 1)
+    used = history.flatten(1)
+    return bias.scatter_add(1, used, torch.full_like(used, -run.config.diversity, dtype=bias.dtype))
 
 
-def caption_files(run: Run, args: Namespace) -> None:
+def has_surer_rival(guess: Tensor, confidence: Tensor, masked: Tensor) -> Tensor:
+    """Masks that must wait, (B, L), since the guesses of one pass do not know of each other.
+
+    Neighbours clash ("a the"), and so do masks with the same guess ("white and white").
+    """
+    place = torch.arange(guess.shape[1], device=guess.device)
+    is_beside = (place[:, None] - place).abs() == 1  # (L, L)
+    is_same = guess[:, :, None] == guess[:, None]  # (B, L, L)
+    rank = confidence.argsort(dim=1, descending=True, stable=True).argsort(dim=1)  # 0 is surest
+    is_surer = masked[:, None] & (rank[:, None] < rank[:, :, None])
+    return masked & (is_surer & (is_beside | is_same)).any(2)
+
+
+# The command
+
+
+def _caption_photos(run: Run, args: Namespace) -> None:
     """--image: caption every photo that can be read, and end in an error if some cannot."""
-    run.require("i2t")
-    files = sample_input.photos_to_caption(run, args)
-    n = args.n or CAPTIONS
     records = []
-    for paths, pixels in photo_batches(files, run.config.side):
+    traces = []
+    for paths, pixels in sample_cli.photo_batches(args.image, run.config.side):
         features = run.backbone.grid(pixels).float()
-        captions = caption_features(run, features, n, args.text, args.seed, args.trace)
+        states = write_captions(run, features, args.n, args.text, args.seed)
+        captions = prompts.decode_captions(run, states, args.text)
+        if args.trace:
+            traces += map(partial(trace.of_captions, run, args.text), paths, features, states)
         confidence = confidence_of(run, features, captions)
-        batch = sample_output.as_records(paths, captions, confidence)
-        sample_output.print_records(batch, args.json, named=len(files) > 1)
-        records += batch
+        records += sample_cli.print_captions(args, paths, captions, confidence)
 
-    if sample_input.asks_for_figure(run, files, args.out):
-        _, picture = paint_steps(run, records[0]["captions"][:CAPTIONS], args.seed)
-        sample_output.save_figure(args.out, records[0], picture)
-    elif args.out and records:
-        sample_output.save_records(args.out, records)
-    if len(records) < len(files):
-        raise InputError(f"{len(files) - len(records)} of {len(files)} photos could not be read")
+    painting = None
+    if sample_cli.asks_for_figure(run, args):
+        text = prompts.encode_prompt(run, records[0]["captions"][:CAPTIONS])
+        painting = to_image(paint_pictures(run, text, args.seed)[1][0])
+    sample_cli.save_captions(args, records, painting, traces)
+    unread = len(args.image) - len(records)
+    if unread:
+        raise InputError(f"{unread} of {len(args.image)} photos could not be read")
 
 
-def paint_text(run: Run, args: Namespace) -> None:
-    """--text: candidates side by side, whose seeds count up from --seed."""
-    size, seeds = sample_input.plan_paintings(run, args)
-    if getattr(args, "edit", None):
+def _paint_text(run: Run, args: Namespace) -> None:
+    """--text: paintings side by side, or with --box edits. Their seeds count up from --seed."""
+    text = prompts.encode_prompt(run, args.text)
+    start = None
+    if args.box:
         photo = open_photo(args.edit)
-        painted = [repaint(run, photo, args.box, args.text, seed) for seed in seeds]
-        wholes = [enlarged(picture, size) for _, picture in painted]
-        images = [paste_box(run, whole, photo, args.box) for whole in wholes]
-    else:
-        painted = [paint_steps(run, args.text, seed) for seed in seeds]
-        images = [enlarged(picture, size) for _, picture in painted]
-    sample_output.save_row(args.out, images)
-    if args.trace:
-        sample_output.save_trace(sample_input.trace_path(args.out), run, painted)
+        start = editing.masked_close_up(run, photo, args.box)
+        run = editing.with_more_guidance(run)
+    images = []
+    traces = []
+    for seed in range(args.seed, args.seed + args.n):
+        states, pictures = paint_pictures(run, text, seed, start=start)
+        image = to_image(pictures[0])
+        if args.trace:
+            traces.append(trace.of_painting(run, text[0], states[0], image))
+        if args.box:
+            image = editing.paste_box(run, image, photo.resize(args.shape), args.box)
+        images.append(image)
+    sample_cli.save_paintings(args, images, traces)
 
 
-def paint_file(run: Run, args: Namespace) -> None:
+def _paint_lines(run: Run, args: Namespace) -> None:
     """--text-file: a painting for each line."""
-    size = sample_input.painting_size(run, args)
-    lines = sample_input.lines_to_paint(run, args)
-    for path, line in tqdm(lines.items(), "paintings", delay=3):
-        _, picture = paint_steps(run, line.captions, args.seed, key=_line_key(run, line.name))
-        sample_output.save_marked(path, enlarged(picture, size))
-
-
-def _line_key(run: Run, name: str) -> int:
-    return name_key(name)
+    key_of = run.decoder.line_key if run.decoder else name_key
+    for path, line in sample_cli.lines_to_paint(run, args):
+        text = prompts.encode_prompt(run, line.captions)
+        _, pictures = paint_pictures(run, text, args.seed, [key_of(line.name)])
+        sample_cli.save_picture(path, to_image(pictures[0]).resize(args.shape))
 
 
 def _reconstruct(run: Run, args: Namespace) -> None:
     """--edit alone: the photo, beside what the generator makes of its own tokens."""
-    size = sample_input.plan_reconstruction(run, args)
     photo = open_photo(args.edit)
-    cells = photo_tokens(run, photo)
-    picture = render(run, cells, Noise(args.seed, cells.new_zeros(1)))[0]
-    sample_output.save_row(args.out, [photo.resize((size, size)), enlarged(picture, size)])
+    cells = editing.photo_tokens(run, photo)
+    image = to_image(render(run, cells, Noise(args.seed, cells.new_zeros(1)))[0])
+    traces = [trace.of_tokens(run, photo, cells[0], image)] if args.trace else []
+    sample_cli.save_paintings(args, [photo, image], traces)
 
 
 @command()
 def main() -> None:
-    args = sample_input.parse_arguments(__doc__)
+    args = sample_cli.parse_arguments(__doc__)
     run = load_run(args.run or SHIPPED, args.device)
-    sample_input.apply_flags(run, args)
+    sample_cli.plan(run, args)
     if args.image:
-        caption_files(run, args)
+        _caption_photos(run, args)
     elif args.text:
-        paint_text(run, args)
+        _paint_text(run, args)
     elif args.edit:
         _reconstruct(run, args)
     else:
-        paint_file(run, args)
+        _paint_lines(run, args)
 
-
-# ---- Runs of formats 1 and 2 write, paint and edit as they did. ----
-
-from older import sampling as _older  # noqa: E402
-
-write = by_format(write, _older.write)
-paint_batch = by_format(paint_batch, _older.paint_batch)
-paste_box = by_format(paste_box, _older.paste_box)
-_line_key = by_format(_line_key, _older.line_key)
-
-__all__ = [
-    "load_run", "caption", "paint", "InputError",  # all that most programs need
-    "describe", "caption_features", "write", "encode", "note_losses",
-    "paint_steps", "paint_batch", "render", "name_key", "repaint",
-    "caption_files", "paint_text", "paint_file", "main", "PICTURE_SUFFIXES",
-]  # fmt: skip
 
 if __name__ == "__main__":
     main()

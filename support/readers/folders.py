@@ -60,24 +60,31 @@ def is_photo(place: Path) -> bool:
     return has_photo_suffix(place.name) or place.suffix.lower() in OTHER_FORMATS
 
 
-def without_our_pictures(folder: Path, places: list[Path]) -> list[Path]:
-    """What our commands drew is no photo of a folder, unless it has no other pictures."""
+def dataset_files(folder: Path) -> list[Path]:
+    """Its files without our own pictures, unless it has no others."""
+    places = files_under(folder)
     pictures = set(filter(is_photo, places))
     ours = {place for place in pictures if is_ours(folder / place)}
     return places if ours == pictures else [place for place in places if place not in ours]
 
 
-def find_photos(path: Path) -> list[Path]:
-    """The photos in and under a folder, by name. Anything but a folder is taken to be a photo."""
-    if not path.is_dir():
-        return [path]
-    pictures = list(filter(is_photo, files_under(path)))
+def pictures_in(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The photos in and under a folder, by name, and the pictures that our commands drew."""
+    pictures = [folder / place for place in files_under(folder) if is_photo(place)]
     if not pictures:
-        raise InputError(f"{path}: no photos in this folder")
-    photos = without_our_pictures(path, pictures)
-    if len(photos) < len(pictures):
-        note(f"{path}: {len(pictures) - len(photos)} pictures that we wrote are passed over")
-    return [path / place for place in photos]
+        raise InputError(f"{folder}: no photos in this folder")
+    ours = set(filter(is_ours, pictures))
+    return [picture for picture in pictures if picture not in ours], sorted(ours)
+
+
+def find_photos(path: Path) -> list[Path]:
+    """The photos in and under a folder. Anything but a folder is taken to be a photo."""
+    photos, ours = pictures_in(path) if path.is_dir() else ([path], [])
+    if not photos:
+        raise InputError(f"{path}: no photos, only pictures that we wrote; name their files")
+    if ours:
+        note(f"{path}: {len(ours)} pictures that we wrote are passed over")
+    return photos
 
 
 def caption_files(folder: Path, places: list[Path], sidecars: Sidecars) -> list[Path]:

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from support.console import InputError, failing_as, note
 from support.readers.captions import read_rows
-from support.readers.folders import caption_files, files_under, is_photo, without_our_pictures
+from support.readers.folders import caption_files, dataset_files, is_photo
 from support.readers.records import Photo, Rows
 from support.readers.sidecars import find_sidecars, read_sidecars
 from support.readers.splits import split_of_caption_file
@@ -16,13 +16,11 @@ from support.readers.text import Remark, composed, has_words, summarise
 def read_captions(path: Path, keep_empty: bool = False) -> list[Photo]:
     """Every photo that a caption file or a dataset's folder names, each under a name of its own."""
     photos, _ = read_photos(path, keep_empty)
-    for photo in photos:
-        photo.name = composed(photo.name)
-    sources = Counter(name for name, _ in {(photo.name, photo.source) for photo in photos})
+    sources = Counter(name for name, _ in {(composed(each.name), each.source) for each in photos})
+    names_recur = max(sources.values()) > 1  # train.csv and test.csv both have a 0.png
     merged: dict[str, Photo] = {}
     for photo in photos:
-        if sources[photo.name] > 1:  # train.csv and test.csv both have a 0.png
-            photo.name = f"{photo.split}/{photo.name}"
+        photo.name = composed(_full_name(photo.split if names_recur else "", photo.name))
         if merged.setdefault(photo.name, photo) is not photo:
             merged[photo.name].captions += photo.captions
     return list(merged.values())
@@ -32,7 +30,7 @@ def read_photos(path: Path, keep_empty: bool = False) -> tuple[list[Photo], Path
     """The photos, with a name once for each split that has it, and the caption file's folder."""
     if not path.is_dir():
         return gather(path, _rows_of(path.parent, [Path(path.name)]), keep_empty), path.parent
-    places = without_our_pictures(path, files_under(path))
+    places = dataset_files(path)
     sidecars = find_sidecars(places)
     if files := caption_files(path, places, sidecars):
         return gather(path, _rows_of(path, files), keep_empty), path / files[0].parent

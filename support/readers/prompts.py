@@ -10,9 +10,8 @@ from support.photos import has_photo_suffix
 from support.readers.captions import CODE_FENCE
 from support.readers.layouts import gather, read_captions
 from support.readers.records import Photo, Rows, find_columns, read_record
-from support.readers.search import folded
 from support.readers.tables import DELIMITERS, TITLE_LINES
-from support.readers.text import Lines, numbered_lines, read_text
+from support.readers.text import Lines, folded, numbered_lines, read_text
 
 _JSON = re.compile(r"""\s*(\{\s*($|["'])|\[\s*($|[\[{"]))""")
 _ROW_WITH_ID = re.compile(r"\s*\S*\d[,;|][^\s\d]|.*\S *\t+ *\S")  # "17,a dog", or cells and tabs

@@ -27,7 +27,7 @@ _CAPTION_COLUMNS = (
 )
 _FLAG_COLUMNS = ("is_rejected", "is_precanned")  # VizWiz's marks for spam, and for a stock phrase
 _MAYBE_SPLIT_COLUMNS = ("set", "subset", "partition")  # only where the cell names a split
-_PREDICTION_COLUMN = re.compile("pred|generat|hyp|candidate|output")  # even if of few words
+PREDICTION_COLUMN = re.compile("pred|generat|hyp|candidate|output")  # even if of few words
 _LETTERS = re.compile(r"[^\W\d]{2}")  # two, since a number may hold an "e"
 _SENTENCE = re.compile(r"[^\W\d] [^\W\d]+ [^\W\d]|[\u3040-\u9fff]{4}")  # three words, or CJK text
 _MAX_CAPTION = 20_000  # characters. The densest published captions have about a thousand words
@@ -45,7 +45,7 @@ _TERMINAL_CODE = re.compile(r"\x1b\[[\d;]*m|\x00")  # colours in a program's cap
 # What other programs' tokenizers put around a caption: <start> a dog <end> <pad> <pad>
 _MARK = r"(?:[<\[][/|]?(?:s|start|end|[bes]os|pad|cls|sep|\w{1,9}oftext)\|?[>\]]|(?:start|end)seq)"
 _MARKERS = re.compile(rf"^(?:\s*+{_MARK})++|(?=[<\[e])(?:{_MARK}\s*+)++(?=[.\s]*+$)", re.I)
-_GENERATOR_SETTINGS = re.compile(r"(?:Negative prompt:|Steps: \d+, \w[\w ]*:).*", re.DOTALL)
+GENERATOR_SETTINGS = re.compile(r"(?:Negative prompt:|Steps: \d+, \w[\w ]*:).*", re.DOTALL)
 _NO_FILE_NAME = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")  # zero, or half a character
 
 
@@ -126,7 +126,7 @@ def read_record(record: Any, where: str, line: str = "", source: str = "") -> Ro
             photo.split = standard_split(cell)
         elif key in _MAYBE_SPLIT_COLUMNS and standard_split(cell) in SPLITS:
             photo.split = photo.split or standard_split(cell)
-        elif (_LETTERS if _PREDICTION_COLUMN.search(key) else _SENTENCE).search(cell):
+        elif (_LETTERS if PREDICTION_COLUMN.search(key) else _SENTENCE).search(cell):
             photo.unread += (column,)
     photo.id = next((as_name(record[key]) for key in record if bare(key) == "imageid"), "")
 
@@ -184,5 +184,5 @@ def _without_markup(caption: str) -> str:
     caption = _INLINE_TAG.sub("", caption)
     caption = _BLOCK_TAG.sub(" ", caption)
     caption = _TERMINAL_CODE.sub("", caption)
-    caption = _GENERATOR_SETTINGS.sub("", caption)
+    caption = GENERATOR_SETTINGS.sub("", caption)
     return _MARKERS.sub("", caption)

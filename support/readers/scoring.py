@@ -1,17 +1,17 @@
 """What metrics.py needs of its files: which references go with which photo, and pictures' sizes."""
 
 import re
-from collections import defaultdict
+from collections import Counter
 from pathlib import Path, PurePosixPath
 
 from PIL import Image
 
 from support.console import InputError, note
 from support.photos import decoding
-from support.readers.folders import find_photos
+from support.readers.folders import find_photos, pictures_in
 from support.readers.layouts import read_captions
-from support.readers.records import Photo
-from support.readers.search import endings
+from support.readers.matching import match_paths
+from support.readers.records import PREDICTION_COLUMN, Photo
 
 _CaptionSets = list[list[str]]  # the captions of each photo
 _REFERENCE_COLUMN = re.compile(
@@ -31,7 +31,7 @@ def read_scored(
     theirs = read_captions(references)
     _require_one_column(references, theirs, "references")
 
-    matches = _without_strays(_match(photos, theirs), photos, theirs)
+    matches = _match(photos, theirs)
     matched = [photo for photo in photos if photo.name in matches]
     unmatched = [photo for photo in photos if photo.name not in matches]
     if not matched:
@@ -48,72 +48,42 @@ def _require_one_column(path: Path, photos: list[Photo], role: str) -> None:
     """Files often hold a system's captions beside people's, and either may be called "caption"."""
     for photo in photos:
         for column in photo.unread:
-            holds = "references" if _REFERENCE_COLUMN.search(column.lower()) else "results"
-            if holds == role and column.lower() not in _INPUT_COLUMNS:
+            name = column.lower()
+            is_theirs = _REFERENCE_COLUMN.search(name) and not PREDICTION_COLUMN.search(name)
+            if role == ("references" if is_theirs else "results") and name not in _INPUT_COLUMNS:
                 rival = f'the {role} may as well be in "{column}" ({photo.source})'
                 raise InputError(f'{path}: {rival}; keep one of the two, and call it "caption"')
 
 
 def _match(photos: list[Photo], references: list[Photo]) -> dict[str, Photo]:
-    """Each photo's reference, by the photo's name. Where there is doubt, a photo gets none.
+    """Each photo's reference, by the photo's name.
 
-    Two files seldom start their paths at the same folder, so paths are compared from the end:
-    "photos/june/a.jpg" is "june/a.jpg" rather than "july/a.jpg". COCO's results give a number:
-    the id that the references declare, or if no photo has such an id, the stem of a file's name.
+    COCO's results give a number: the id that the references declare, or if no photo has such an
+    id, the stem of a file's name.
     """
-    names = {photo.name for photo in photos}
-    by_id = {reference.id for reference in references if reference.id in names}
-    exact = defaultdict(list)
-    known = defaultdict(list)
-    for reference in references:
-        exact[reference.id if reference.id in by_id else reference.name].append(reference)
-        stems = [] if by_id and reference.id else [PurePosixPath(reference.name).stem]
-        for key in {*stems, *endings(reference.name)}:
-            known[key].append(reference)
-
-    claims = defaultdict(list)  # a reference's name -> (how well it fits, a photo's name)
-    for photo in photos:
-        shared = next((end for end in endings(photo.name) if end in exact or end in known), "")
-        candidates = exact.get(shared) or known.get(shared, [])
-        if len(candidates) == 1:
-            fit = (len(shared), shared == photo.name)
-            claims[candidates[0].name].append((fit, photo.name))
-
-    # If only "july/a.jpg" has references, "june/a.jpg" claims them too. The better fit wins.
+    ids = Counter(reference.id for reference in references if reference.id != reference.name)
+    if any(photo.name in ids for photo in photos):
+        return {reference.id: reference for reference in references if ids[reference.id] == 1}
+    by_name = {reference.name: reference for reference in references}
+    folders = {PurePosixPath(name).parent.name for name in by_name}
     matches = {}
-    for reference in references:
-        best = max((fit for fit, _ in claims[reference.name]), default=None)
-        winners = [name for fit, name in claims[reference.name] if fit == best]
-        if len(winners) == 1:
-            matches[winners[0]] = reference
+    for match in match_paths(photos, list(by_name)):
+        has_its_folder = PurePosixPath(match.photo.name).parent.name in folders
+        if match.path and not (has_its_folder and match.changes_folder()):
+            matches[match.photo.name] = by_name[match.path]
     return matches
-
-
-def _without_strays(
-    matches: dict[str, Photo], photos: list[Photo], references: list[Photo]
-) -> dict[str, Photo]:
-    """Where two files name the same folders, june/a.jpg is not july/a.jpg.
-
-    Two paths may then differ only by the folders at which the two files start.
-    """
-    folders = {PurePosixPath(photo.name).parent.name for photo in photos}
-    if not any(PurePosixPath(reference.name).parent.name in folders for reference in references):
-        return matches
-    starts = {}  # what is left of the two paths without the end that they share
-    agreed = []
-    for name, reference in matches.items():
-        shared = next((end for end in endings(name) if end in endings(reference.name)), name)
-        starts[name] = (name.removesuffix(shared), reference.name.removesuffix(shared))
-        if "/" in shared or name == reference.name:
-            agreed.append(starts[name])
-    start = min(agreed, key=lambda pair: len("".join(pair)), default=None)
-    return {name: matches[name] for name, pair in starts.items() if "" in pair or pair == start}
 
 
 def picture_sides(folder: Path) -> dict[Path, int]:
     """The shorter side of each picture in a folder, from its header: no pixels are decoded."""
+    photos, ours = pictures_in(folder) if folder.is_dir() else ([folder], [])
+    if 0 < len(photos) < len(ours):
+        readings = f"the {len(ours)} pictures that we wrote, or the {len(photos)} others"
+        raise InputError(
+            f"{folder}: this may mean {readings}, such as {photos[0]}; move those away"
+        )
     sides = {}
-    for path in find_photos(folder):
+    for path in find_photos(folder) if photos else ours:
         try:
             with decoding(path), Image.open(path) as image:
                 sides[path] = min(image.size)

@@ -2,43 +2,45 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 from support.console import InputError
 from support.photos import OTHER_FORMATS, has_photo_suffix
-from support.readers.records import Photo, Rows, read_record
-from support.readers.text import Remark, numbered_lines, read_text
+from support.readers.records import GENERATOR_SETTINGS, Photo, Rows, read_record
+from support.readers.text import Remark, folded, numbered_lines, read_text
 
 Sidecars = dict[Path, list[Path]]  # the text files of each photo
 
-_NUMBER = re.compile(r"-?\d[\d.e-]*")
-_BOX_NUMBERS = 4  # a detector's label is a box, with at most one word for its class
-# What an image generator saves after its prompt. A person's caption may begin like the last four.
-_SURE_SETTING = (
-    r'\{\s*"|(?:negative(?:[ _]?prompt)?|sampler(?:_name)?|scheduler|model hash)\s*[:=]'
-    r"|(?:steps|seed|cfg(?:[ _]?scale)?)\s*[:=]\s*-?\d"
+_BOX = re.compile(r"\s*(\S+[\s,]+)?(-?\d[\d.e-]*+[\s,]*+){4,}")  # a detector's class and corners
+_SETTING = re.compile(  # in the other forms that image generators save
+    r'^\s*(\{\s*"|parameters:?\s*$|(positive|negative|prompt|sampler|scheduler)[\w ]{0,7}[:=]'
+    r"|(steps|seed|cfg|size|width)[\w ]{0,6}[:=]\s*-?\d)",
+    re.IGNORECASE | re.MULTILINE,
 )
-_ANY_SETTING = rf"{_SURE_SETTING}|(?:model|size|width|height)\s*[:=]"
-_PROMPT_LABEL = re.compile(r"\s*(?:parameters:?\s)?\s*(?:(?:positive|prompt|[ _])+[:=])?", re.I)
 
 
 def find_sidecars(places: list[Path]) -> Sidecars:
     """The text files named after each photo: those beside the photos, or if none is, any others."""
-    texts = defaultdict(list)
-    for place in places:
-        if place.suffix.lower() in (".txt", ".caption"):
-            texts[place.stem.lower()].append(place)
     photos = [place for place in places if has_photo_suffix(place.name)]
-    photo_folders = {name for photo in photos for name in photo.parts[:-1]}
-    beside = defaultdict(list)
-    apart = defaultdict(list)
+    texts = [place for place in places if place.suffix.lower() in (".txt", ".caption")]
+    if beside := _namesakes(photos, texts, lambda place: place.parent):
+        return beside
+    # text/june/1.txt is not about images/july/1.png: folders that both trees have must agree.
+    common = {name for text in texts for name in text.parts[:-1]}
+    common &= {name for photo in photos for name in photo.parts[:-1]}
+    return _namesakes(photos, texts, lambda place: frozenset(common.intersection(place.parts)))
+
+
+def _namesakes(photos: list[Path], texts: list[Path], home: Callable[[Path], object]) -> Sidecars:
+    named = defaultdict(list)
+    for text in texts:
+        named[home(text), folded(text.stem)].append(text)
+    sidecars = defaultdict(list)
     for photo in photos:
-        for text in texts[photo.name.lower()] + texts[photo.stem.lower()]:
-            if text.parent == photo.parent:
-                beside[photo].append(text)
-            elif photo_folders.intersection(text.parts) <= set(photo.parts):
-                apart[photo].append(text)  # text/june/1.txt is not about images/july/1.png
-    return dict(beside or apart)
+        for name in (photo.name, photo.stem):
+            sidecars[photo] += named[home(photo), folded(name)]
+    return {photo: own for photo, own in sidecars.items() if own}
 
 
 def read_sidecars(folder: Path, photos: list[Path], sidecars: Sidecars) -> Rows:
@@ -78,25 +80,12 @@ def _agreed_rows(files: list[Path], photo: Path, source: str) -> list[Photo | Re
 def _read_sidecar(file: Path, photo: Path, source: str) -> Rows:
     """A caption on each line. In an image generator's file, the prompt is the one caption."""
     text = read_text(file)
-    lines = [(where, line) for where, line in numbered_lines(file, text) if not _is_box(line)]
-    if _first_line_like(_SURE_SETTING, text) < len(text):
-        end = _first_line_like(_ANY_SETTING, text)
-        prompt = _PROMPT_LABEL.sub("", text[:end], count=1)
-        if not prompt.strip():
-            raise InputError(f"{file}: this holds a program's settings, and no caption above them")
-        yield Remark(str(file), "an image generator's settings removed", text[end:])
-        lines = [(str(file), prompt)]
-    for where, line in lines:
-        yield from read_record({"image": photo.as_posix(), "captions": [line]}, where, line, source)
-
-
-def _first_line_like(pattern: str, text: str) -> int:
-    """Where the first line that begins so starts, or else the text's length."""
-    found = re.search(rf"^[ \t]*(?:{pattern})", text, re.IGNORECASE | re.MULTILINE)
-    return found.start() if found else len(text)
-
-
-def _is_box(line: str) -> bool:
-    cells = line.replace(",", " ").split()
-    numbers = sum(_NUMBER.fullmatch(cell) is not None for cell in cells)
-    return numbers >= max(_BOX_NUMBERS, len(cells) - 1)
+    prompt = GENERATOR_SETTINGS.sub("", text)
+    if _SETTING.search(prompt) or (text.strip() and not prompt.strip()):
+        raise InputError(
+            f"{file}: this may be captions or a program's settings; keep only captions"
+        )
+    for where, line in numbered_lines(file, text) if prompt == text else [(str(file), text)]:
+        if not _BOX.fullmatch(line):
+            record = {"image": photo.as_posix(), "captions": [line]}
+            yield from read_record(record, where, line, source)

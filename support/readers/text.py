@@ -38,6 +38,11 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def folded(name: str) -> str:
+    """A path as file systems that ignore case compare it."""
+    return composed(name).casefold()
+
+
 def has_words(text: str) -> bool:
     return re.search(r"\w", text) is not None
 

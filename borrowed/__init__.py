@@ -1,1 +1,0 @@
-"""Parts that other papers gave us: a backbone and an optimizer. Internal."""

@@ -1,0 +1,1 @@
+"""Ideas beyond the paper, one a file."""

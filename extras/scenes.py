@@ -1,0 +1,148 @@
+"""The built-in data: three coloured shapes on a plain background, with five captions.
+
+No caption tells the whole scene. The truth is known, so code can check both directions exactly.
+"""
+
+import math
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+from config import CAPTIONS
+from support.readers.records import Photo
+from support.writes import image_bytes, write
+
+SPLITS = {"train": range(3000), "val": range(3000, 3200), "test": range(3200, 3700)}
+COLOURS = {
+    "red": (220, 40, 40),
+    "green": (40, 170, 60),
+    "blue": (40, 80, 230),
+    "yellow": (245, 215, 40),
+    "purple": (160, 50, 190),
+}
+BACKGROUNDS = {"black": (20, 20, 20), "white": (240, 240, 240)}
+SHAPES = ("circle", "square", "triangle")
+PLACES = {"top left": (0, 0), "top right": (1, 0), "bottom left": (0, 1), "bottom right": (1, 1)}
+PHRASES = (
+    "a {colour} {shape} in the {place}",
+    "there is a {colour} {shape} at the {place}",
+    "the {place} corner holds a {colour} {shape}",
+    "the {shape} in the {place} is {colour}",
+    "a {background} picture with a {colour} {shape} at the {place}",
+)
+
+# How often a training caption names the salient object and each other, and takes each phrase.
+_SALIENCE = (0.4, 0.3, 0.3)
+_PHRASING = (0.6, 0.1, 0.1, 0.1, 0.1)
+
+_SIDE = 256  # drawn at twice the final size, for smooth edges
+_JITTER = 4  # pixels that a shape may stand off the middle of its quarter
+_RADII = (42, 48)  # a shape fills most of its quarter, so that an 8x8 grid can tell its outline
+# A painted object covers between these shares of its quarter: no speck, and no flood ...
+_LEAST_AREA = 0.1
+_MOST_AREA = 0.75
+_PURITY = 0.7  # ... and this share of what is coloured there: no blend
+
+
+@dataclass(frozen=True)
+class Scene:
+    background: str
+    objects: dict[str, tuple[str, str]]  # place -> colour, shape
+
+    def describe(self, place: str, phrase: str) -> str:
+        colour, shape = self.objects[place]
+        return phrase.format(colour=colour, shape=shape, place=place, background=self.background)
+
+    def is_true(self, caption: str) -> bool:
+        """Strict: a caption that is not word for word one of the phrases counts as false."""
+        return self.objects_named([caption]) > 0
+
+    def objects_named(self, captions: list[str]) -> int:
+        """How many of the objects have a true caption."""
+        return sum(
+            any(self.describe(place, phrase) in captions for phrase in PHRASES)
+            for place in self.objects
+        )
+
+    def objects_shown(self, picture: Tensor) -> float:
+        """The share of objects whose colour is in its place. `picture` is (3, S, S), 0 to 1."""
+        palette = torch.tensor([*COLOURS.values(), *BACKGROUNDS.values()]) / 255
+        nearest = torch.cdist(picture.permute(1, 2, 0), palette[None]).argmin(-1)  # (S, S)
+        shown = 0
+        for place, (colour, _) in self.objects.items():
+            column, row = PLACES[place]
+            quarter = nearest.chunk(2)[row].chunk(2, dim=1)[column].flatten()
+            areas = quarter.bincount(minlength=len(palette))[: len(COLOURS)] / len(quarter)
+            own = areas[list(COLOURS).index(colour)]
+            if _LEAST_AREA < own < _MOST_AREA and own > _PURITY * areas.sum():
+                shown += 1
+        return shown / len(self.objects)
+
+
+def make_scene(number: int) -> Scene:
+    rng = random.Random(f"scene {number}")
+    objects = {}
+    for place in rng.sample(list(PLACES), len(_SALIENCE)):
+        objects[place] = (rng.choice(list(COLOURS)), rng.choice(SHAPES))
+    return Scene(rng.choice(list(BACKGROUNDS)), objects)
+
+
+def _by_salience(scene: Scene) -> list[str]:
+    """The objects' places. First comes the one in the middle, which has both others beside it."""
+    (empty,) = set(PLACES) - set(scene.objects)
+    return sorted(scene.objects, key=lambda place: -math.dist(PLACES[place], PLACES[empty]))
+
+
+def drawn_captions(number: int) -> list[str]:
+    """What training sees. As people do, each writer works alone, and most say the obvious."""
+    scene = make_scene(number)
+    rng = random.Random(f"drawn {number}")
+    places = rng.choices(_by_salience(scene), _SALIENCE, k=CAPTIONS)
+    phrases = rng.choices(PHRASES, _PHRASING, k=CAPTIONS)
+    return [scene.describe(place, phrase) for place, phrase in zip(places, phrases, strict=True)]
+
+
+def captions_of(number: int) -> list[str]:
+    """What scoring uses, as references and as prompts: each phrase once, and every object."""
+    scene = make_scene(number)
+    rng = random.Random(f"captions {number}")
+    places = list(scene.objects) * 2
+    phrases = rng.sample(PHRASES, len(PHRASES))
+    return [scene.describe(place, phrase) for place, phrase in zip(places, phrases, strict=False)]
+
+
+def draw(number: int) -> Image.Image:
+    scene = make_scene(number)
+    rng = random.Random(f"drawing {number}")
+    image = Image.new("RGB", (_SIDE, _SIDE), BACKGROUNDS[scene.background])
+    pen = ImageDraw.Draw(image)
+    for place, (colour, shape) in scene.objects.items():
+        column, row = PLACES[place]
+        x = (2 * column + 1) * _SIDE // 4 + rng.randint(-_JITTER, _JITTER)
+        y = (2 * row + 1) * _SIDE // 4 + rng.randint(-_JITTER, _JITTER)
+        r = rng.randint(*_RADII)
+        if shape == "triangle":
+            pen.polygon([(x, y - r), (x + r, y + r), (x - r, y + r)], COLOURS[colour])
+        elif shape == "circle":
+            pen.ellipse((x - r, y - r, x + r, y + r), COLOURS[colour])
+        else:
+            pen.rectangle((x - r, y - r, x + r, y + r), COLOURS[colour])
+    return image.reduce(2)
+
+
+def scene_file(number: int) -> Path:
+    """The scene as a file, so that it takes the same path as any photo."""
+    path = Path("cache", "scenes", f"{number}.png")
+    if not path.exists():
+        write(path, image_bytes(path, draw(number)))
+    return path
+
+
+def photos(split: str, limit: int) -> list[Photo]:
+    describe = drawn_captions if split == "train" else captions_of
+    numbers = SPLITS[split][: limit or None]
+    return [Photo(str(n), describe(n), split, path=scene_file(n)) for n in numbers]

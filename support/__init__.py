@@ -1,0 +1,1 @@
+"""What a student never opens: flags and printing, files and downloads, figures, many GPUs."""
