@@ -172,12 +172,12 @@ PRESETS = {
         seen_cells=CELLS,
         smoothing=0.0,  # it would teach the painter to give every token a chance in every cell
         unlikelihood=1.0,  # more pushes later captions off the flower's colour
-        transformer_steps=8000,
+        transformer_steps=9000,
         paint_every=1.25,
         learning_rate=2e-3,
         weight_decay=0.1,
         picture_size=128,
-        gan_steps=5000,
+        gan_steps=4000,
         gan_warmup=0.02,
     ),
     "gpu": _GPU,

@@ -16,11 +16,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from config import CAPTIONS, MASK, PAD, SPECIAL, UNK, Config
+
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from config import CAPTIONS, MASK, PAD, SPECIAL, UNK, Config
 from extras import scenes
 from support.bert import bert_pieces, load_bert
 from support.cache import stored

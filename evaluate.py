@@ -1,12 +1,12 @@
 """Runs -> the paper's table: captions' diversity and accuracy, and paintings from one and five.
 
-    python evaluate.py --run runs/scenes                       one run
-    python evaluate.py --run runs/base runs/idea               did it help? Each may hold many seeds
-    python evaluate.py --run runs/base runs/idea --out shown   also the captions, a sheet and curves
+python evaluate.py --run runs/scenes                       one run
+python evaluate.py --run runs/base runs/idea               did it help? Each may hold many seeds
+python evaluate.py --run runs/base runs/idea --out shown   also the captions, a sheet and curves
 """
 
+import itertools
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 
@@ -110,8 +110,9 @@ def is_degenerate(run: Run, caption: str) -> bool:
     Reading finds more: this knows nothing of grammar.
     """
     words = run.vocabulary.split(caption)
-    doubled = any(first == second for first, second in pairwise(words))
-    pairs = [pair for pair in pairwise(words) if pair[1] not in _DANGLING]
+    neighbours = list(itertools.pairwise(words))
+    doubled = any(first == second for first, second in neighbours)
+    pairs = [pair for pair in neighbours if pair[1] not in _DANGLING]
     loops = len(set(pairs)) < len(pairs)
     broken = any(word not in run.vocabulary.words for word in words)
     return not words or doubled or loops or broken or words[-1] in _DANGLING

@@ -8,6 +8,8 @@ import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from config import CELLS, GRID, PATCH, Config
+
 import torch
 import torch.nn.functional as F
 from PIL import ImageOps
@@ -15,7 +17,6 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 from tqdm import tqdm
 
-from config import CELLS, GRID, PATCH, Config
 from extras.siglip import SigLIP
 from support.cache import cache_files, cached, is_whole
 from support.console import RANK, WORLD_SIZE, InputError, failing_as, note

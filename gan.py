@@ -12,12 +12,12 @@ Pictures are (B, 3, S, S) from 0 to 1, and `cells` are visual tokens, (B, 64).
 
 import itertools
 
+from config import GRID, PATCH, Config
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
-
-from config import GRID, PATCH, Config
 
 Features = list[Tensor]  # pictures, and their features in three stages of a frozen ResNet-18
 
@@ -120,7 +120,8 @@ class Discriminator(nn.Module):
         widths = [3, *_channels(config)[1:]]  # from the whole picture down to 8x8
         width = widths[-1]
         self.layers = nn.ModuleList(
-            _conv(inputs, outputs, kernel=4, stride=2) for inputs, outputs in itertools.pairwise(widths)
+            _conv(inputs, outputs, kernel=4, stride=2)
+            for inputs, outputs in itertools.pairwise(widths)
         )
         self.read = spectral_norm(_Pointwise(sum(_STAGE_CHANNELS[1:]), width))
         self.last = _conv(width, width)

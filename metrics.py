@@ -13,6 +13,8 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from statistics import fmean, median_low
 
+import config  # noqa: F401 (it checks Python's version)
+
 import torch
 from torch import Tensor
 

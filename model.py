@@ -9,11 +9,11 @@ sequence, D width, F features in a cell, M masked tokens, V words or visual toke
 
 import math
 
+from config import CAPTIONS, GRID, MASK, PAD, SEP, SPECIAL, UNK, Config
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-from config import CAPTIONS, GRID, MASK, PAD, SEP, SPECIAL, UNK, Config
 
 _MLP_RATIO = 4  # a block's hidden size is this many times the width, as in BERT
 _POSITION_NORM = 0.7  # where a token is starts a little quieter than what it is, whose norm is 1
@@ -222,7 +222,7 @@ def captioning_loss(
     is_known = targets != UNK
     likelihood = nll[is_known].sum() / is_known.sum().clamp(min=1)
 
-    # A masked word's negatives are the words that it can see, in the history and in its own caption.
+    # A masked word's negatives are the words that it can see: the history's, and its caption's.
     photo, _ = masked.nonzero(as_tuple=True)  # of each masked word
     used = shown.flatten(1)[photo].clamp(min=PAD)  # (M, any)
     counted = (used >= len(SPECIAL)) & (used != targets[:, None])

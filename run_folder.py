@@ -1,6 +1,6 @@
 """A run is a folder: its settings and words as JSON, and its tensors as safetensors.
 
-    python run_folder.py RUN EXPORTED    copy one in half precision, without checkpoints or paths
+python run_folder.py RUN EXPORTED    copy one in half precision, without checkpoints or paths
 """
 
 import json
@@ -36,7 +36,7 @@ _ONLY_IN_FORMAT_3 = (  # settings that none of its runs reads
     *("fluency", "grounding", "composition", "format_1"),
 )
 # The settings that format 4 added, with the values at which they change nothing.
-_ADDED_IN_FORMAT_4 = {"mirror": False, "history_steps": 0, "plain": False}
+_ADDED_IN_FORMAT_4: dict = {"mirror": False, "history_steps": 0, "plain": False}
 
 
 @dataclass
@@ -133,7 +133,7 @@ def read_config(folder: Path) -> Config:
 
 
 def _data_flag(settings: dict) -> list[str]:
-    datasets = [settings.get("data"), *settings.get("more_data", ())]
+    datasets = [settings.get("data", ""), *settings.get("more_data", ())]
     images = ["--images", settings["images"]] if settings.get("images") else []
     return ["--data", *datasets, *images] if datasets[0] else []
 
@@ -222,8 +222,8 @@ def load_run(
     is_marked = "untrained" in read_metadata(folder / "transformer.safetensors")
     untrained = is_marked or not transformer.norm_in.bias.any()
     generator = _generator(folder / "generator.safetensors", config, codebook, where)
-    parts = (vocabulary, counts, codebook, transformer, generator)
-    return Run(folder, config, where, *parts, untrained=untrained, decoder=decoder)
+    run = Run(folder, config, where, vocabulary, counts, codebook, transformer, generator)
+    return replace(run, untrained=untrained, decoder=decoder)
 
 
 def _read(path: Path) -> dict[str, Tensor]:
@@ -283,7 +283,7 @@ def runs_in(folder: Path) -> list[Path]:
 
 def newest_run(data: str = "") -> Path | None:
     """What in runs/ was last written to; with `data`, the last of that dataset."""
-    written = {}
+    written: dict[Path, float] = {}
     for folder in Path("runs").glob("*/"):
         for run in runs_in(folder):
             with suppress(InputError):  # a damaged run does not stand in the way of the others

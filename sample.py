@@ -271,7 +271,7 @@ def has_surer_rival(guess: Tensor, confidence: Tensor, masked: Tensor) -> Tensor
 def _caption_photos(run: Run, args: Namespace) -> None:
     """--image: caption every photo that can be read, and end in an error if some cannot."""
     records = []
-    traces = []
+    traces: list[Image.Image] = []
     for paths, pixels in sample_cli.photo_batches(args.image, run.config.side):
         features = run.backbone.grid(pixels).float()
         states = write_captions(run, features, args.n, args.text, args.seed)

@@ -1,9 +1,9 @@
 """One Transformer learns both directions, in turn. Then a GAN learns to draw its visual tokens.
 
-    python train.py --task both                        the built-in scenes
-    python train.py --task both --data flickr8k/       photos with captions
-    python train.py --init pretrained --data mine.csv  fine-tune a trained run
-    torchrun --nproc-per-node 8 train.py --data ...    many GPUs
+python train.py --task both                        the built-in scenes
+python train.py --task both --data flickr8k/       photos with captions
+python train.py --init pretrained --data mine.csv  fine-tune a trained run
+torchrun --nproc-per-node 8 train.py --data ...    many GPUs
 """
 
 import copy

@@ -8,11 +8,12 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
+from config import CAPTIONS
+
 import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from config import CAPTIONS
 from support.readers.records import Photo
 from support.writes import image_bytes, write
 

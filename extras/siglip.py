@@ -6,12 +6,13 @@ It was trained to match photos with their captions, so its features already say 
 
 from pathlib import Path
 
+from config import GRID
+
 import torch
 import torch.nn.functional as F
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from config import GRID
 from support.console import failing_as
 from support.devices import has_bfloat16, mixed_precision
 from support.downloads import downloaded, hub_file

@@ -3,11 +3,12 @@
 import hashlib
 from pathlib import Path
 
+from config import Config
+
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from config import Config
 from support.readers.records import Photo
 
 DIGEST_LENGTH = 24  # hexadecimal digits: 96 bits, too many for two photos to share by chance

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+from config import Config
+
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from tqdm import tqdm
 
-from config import Config
 from support.console import RANK, WORLD_SIZE, InputError, failing_as, note
 from support.tensors import read_metadata, read_tensors, write_tensors
 from support.writes import write

@@ -110,9 +110,7 @@ def fid_inception(state: dict[str, Tensor]) -> nn.Module:
     """torchvision's Inception, made to pool as the TensorFlow original does, which defines FID."""
     from torchvision.models import inception_v3  # a slow import
 
-    network = inception_v3(
-        num_classes=_INCEPTION_CLASSES, aux_logits=False, init_weights=False
-    )
+    network = inception_v3(num_classes=_INCEPTION_CLASSES, aux_logits=False, init_weights=False)
     network.load_state_dict(state)
     network.fc = nn.Identity()
     for name, block in network.named_children():

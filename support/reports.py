@@ -22,7 +22,9 @@ from support.writes import image_bytes, write
 _ON_SHEET = 12  # the first photos of the split, unpicked
 _SUGGESTED_PROMPTS = 3  # enough to paint most of a scene, in a command that fits a line or two
 _PANELS_ACROSS = 4
-_PANEL_INCHES = (3.0, 2.2)
+_PANEL_WIDTH = 3.0  # inches, of 100 pixels
+_PANEL_HEIGHT = 2.2
+_LEGEND_HEIGHT = 0.4
 
 
 def sheet(results: list[tuple[str, Result]], photos: int = _ON_SHEET) -> Image.Image:
@@ -67,7 +69,8 @@ def curves(rows: list[tuple[str, list[Path]]]) -> Image.Image:
 
     across = min(len(panels), _PANELS_ACROSS)
     down = math.ceil(len(panels) / across)
-    figure = Figure(np.multiply(_PANEL_INCHES, (across, down + 0.2)), layout="constrained")
+    size = (across * _PANEL_WIDTH, down * _PANEL_HEIGHT + _LEGEND_HEIGHT)
+    figure = Figure(size, layout="constrained")
     for index, (loss, lines) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(down, across, index, title=loss, xlabel="step")
         axes.grid(alpha=0.3)
@@ -75,7 +78,7 @@ def curves(rows: list[tuple[str, list[Path]]]) -> Image.Image:
             axes.plot(*zip(*points, strict=True), style, linewidth=1, markersize=3)
     keys = [Line2D([], [], color=f"C{index}") for index in range(len(rows))]
     keys.append(Line2D([], [], color="grey", linestyle="--", marker="o", markersize=3))
-    names = [*(ascii(name)[1:-1] if not name.isprintable() else name for name, _ in rows)]
+    names = [name.encode(errors="replace").decode() for name, _ in rows]  # a path need not be UTF-8
     legend = figure.legend(keys, [*names, "validation"], loc="outside upper left", ncols=across)
     for text in legend.get_texts():
         text.set_parse_math(False)  # a folder's name may hold dollar signs

@@ -219,7 +219,9 @@ def _plan_paintings(run: Run, args: Namespace) -> None:
 def lines_to_paint(run: Run, args: Namespace) -> Iterable[tuple[Path, Photo]]:
     """Where each line's painting goes, and the line with as many captions as a prompt holds."""
     photos = read_prompts(args.text_file)
-    lines = {args.out / name: replace(p, captions=p.captions[:CAPTIONS]) for name, p in photos.items()}
+    lines = {
+        args.out / name: replace(p, captions=p.captions[:CAPTIONS]) for name, p in photos.items()
+    }
     require_writable(lines)
     many = sum(len(photo.captions) > CAPTIONS for photo in photos.values())
     if many:

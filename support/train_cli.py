@@ -74,9 +74,9 @@ def _new_runs(args: Namespace, given: dict) -> list[_Plan]:
     require_empty(folder, _TAKEN)
     parent = _parent(args, given) if args.init else None
     config = preset = PRESETS[args.preset or ("laptop" if args.data else "scenes")]
-    if given.get("gan_steps") == 0 and not (parent and parent.generator):
-        if given.get("task", (parent.config if parent else preset).task) != "i2t":
-            raise InputError("--gan-steps 0 leaves nothing to paint with; use --task i2t")
+    task = given.get("task", (parent.config if parent else preset).task)
+    if task != "i2t" and given.get("gan_steps") == 0 and not (parent and parent.generator):
+        raise InputError("--gan-steps 0 leaves nothing to paint with; use --task i2t")
 
     dataset = load_dataset(replace(preset, **given))
     fraction = 1.0
@@ -114,7 +114,9 @@ def _resumed_runs(args: Namespace, given: dict) -> list[_Plan]:
     saved = {folder: read_config(folder) for folder in runs_in(out)}
     seeds = sorted(config.seed for config in saved.values())
     if args.seed and sorted(set(args.seed)) != seeds:
-        raise InputError(f"{out}: trained with --seed {' '.join(map(str, seeds))}, which cannot change")
+        raise InputError(
+            f"{out}: trained with --seed {' '.join(map(str, seeds))}, which cannot change"
+        )
 
     plans = []
     for folder, config in saved.items():
@@ -167,8 +169,8 @@ def _free_folder(data: Path) -> Path:
 def _tell_what_was_understood(folder: Path, config: Config, dataset: Dataset) -> None:
     """A misread dataset should show now, and not after an hour."""
     photos = [photo for split in dataset.values() for photo in split]
-    for source in dict.fromkeys(photo.source for photo in photos if photo.source):
-        note(source)
+    for how in dict.fromkeys(photo.source for photo in photos if photo.source):
+        note(how)
     for split, its_photos in dataset.items():
         count = sum(len(photo.captions) for photo in its_photos)
         note(f"{split}: {len(its_photos)} photos, {count} captions")
@@ -182,7 +184,7 @@ def _tell_what_was_understood(folder: Path, config: Config, dataset: Dataset) ->
     vocabulary = known.extended(captions, config.words)
     cut = sum(len(vocabulary.encode(caption)) > config.length for caption in captions)
     if cut:
-        note(f"{cut} of {len(captions)} captions are longer than --length {config.length}, and are cut")
+        note(f"{cut} of {len(captions)} captions are cut to --length {config.length}")
     if config.task != "t2i" and len(captions) == len(train):
         note("no photo has two captions, so the model cannot learn to make its five differ")
     note("captions as the model will see them:")

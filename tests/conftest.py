@@ -12,7 +12,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-import scenes
+from extras import scenes
 
 ROOT = Path(__file__).parent.parent
 TINY = shlex.split(
@@ -36,7 +36,7 @@ def tuned(run, **settings):
 @pytest.fixture
 def no_report(monkeypatch):
     """Scoring a run takes longer than training a tiny one."""
-    monkeypatch.setattr("train.report", lambda *_: None)
+    monkeypatch.setattr("evaluate.report", lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

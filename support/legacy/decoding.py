@@ -10,11 +10,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from config import CAPTIONS, CELLS, MASK, PAD, SEP, UNK, Config
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from config import CAPTIONS, CELLS, MASK, PAD, SEP, UNK, Config
 from support.legacy.transformer import Transformer
 from support.legacy.trigrams import REPEAT_PENALTY, UNCOMMON, Trigrams
 from support.noise import Noise, photo_keys

@@ -3,12 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
+from config import CELLS, PAD, SPECIAL, Config
+
 import torch
 from torch import Tensor
 
 import data
 import model
-from config import CELLS, PAD, SPECIAL, Config
 from support.legacy.decoding import Decoder
 from support.legacy.transformer import Transformer
 from support.legacy.trigrams import Trigrams

@@ -6,11 +6,12 @@ A sequence has parts: the photo, each caption, the picture. Its attention is one
     causal    as one-way, and a word that is being written looks only at the words before it
 """
 
+from config import CAPTIONS, CELLS, GRID, MASK, PAD, SEP, SPECIAL, Config
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from config import CAPTIONS, CELLS, GRID, MASK, PAD, SEP, SPECIAL, Config
 from model import Standardise
 
 _MLP_RATIO = 4  # as in BERT

@@ -1,10 +1,10 @@
 """The setting `fluency`: a trigram model chooses among the Transformer's likeliest tokens."""
 
+from config import PAD, SEP
+
 import numpy as np
 import torch
 from torch import Tensor
-
-from config import PAD, SEP
 
 UNCOMMON = 0.02  # a word rarer than this should not stand twice ("a baby holds a baby") ...
 REPEAT_PENALTY = 3  # ... and loses this much if it does

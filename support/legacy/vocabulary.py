@@ -4,10 +4,11 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
+from config import MASK, PAD, SPECIAL
+
 import torch
 from torch import Tensor
 
-from config import MASK, PAD, SPECIAL
 from support.scripts import WORD, join_characters, space_characters
 
 _FORMAT_1_WORD = re.compile(r"\w+(?:['-]\w+)*")  # it knows neither marks nor unspaced scripts
