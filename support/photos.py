@@ -51,7 +51,7 @@ def has_photo_suffix(name: str) -> bool:
 
 
 @contextmanager
-def decoding(path: str | Path) -> Iterator[None]:
+def _decoding(path: str | Path) -> Iterator[None]:
     """Each of Pillow's decoders fails in a way of its own."""
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -77,7 +77,7 @@ def decoding(path: str | Path) -> Iterator[None]:
 
 def open_photo(path: Path) -> Image.Image:
     """Read a photo as upright RGB."""
-    with decoding(path), Image.open(path) as image:
+    with _decoding(path), Image.open(path) as image:
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         image.load()  # here, a failure names the path as it was given
@@ -93,9 +93,15 @@ def open_photos(paths: Iterable[Path]) -> Iterator[tuple[Path, Image.Image]]:
             note(f"skipped {error}")
 
 
+def shorter_side(path: Path) -> int:
+    """From the photo's header: no pixels are decoded."""
+    with _decoding(path), Image.open(path) as image:
+        return min(image.size)
+
+
 def to_rgb(image: Image.Image) -> Image.Image:
     """A picture in any mode -> upright sRGB, on white where it was transparent."""
-    with decoding(os.fsdecode(getattr(image, "filename", "") or "the image")):
+    with _decoding(os.fsdecode(getattr(image, "filename", "") or "the image")):
         image.load()  # Pillow reads the pixels only now. It also turns a TIFF, and drops its tag
         profile = image.info.get("icc_profile")
         is_16_bit = "16" in image.mode or image.format in ("PNG", "PPM")  # if it is over 8 bits

@@ -9,15 +9,15 @@ from support.console import InputError
 from support.photos import has_photo_suffix
 from support.readers.records import Rows, as_name, find_columns, read_record
 from support.readers.tables import TITLE_LINES, read_table
-from support.readers.text import EXCERPT, Lines, Remark, excerpt, numbered_lines, read_text
+from support.readers.text import Lines, Remark, excerpt, numbered_lines, read_text
 
-CODE_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)  # around a file that was pasted from a chat
+_JSON_START = re.compile(r'\{|\[\s*($|[\[\]{"\d])')  # but "[draft]" is a table's title
 _FLICKR_LINE = re.compile(r"(?P<image>[^\t]+)#\d+ *\t(?P<caption>.*)")  # a.jpg#0 <tab> caption
 
 
 def read_rows(path: Path) -> Rows:
     """One Photo for each row or annotation, and a Remark for each that is skipped or mended."""
-    text = CODE_FENCE.sub("", read_text(path))
+    text = read_text(path)
     lines = numbered_lines(path, text)
     if not lines:
         return
@@ -25,7 +25,7 @@ def read_rows(path: Path) -> Rows:
     named_jsonl = path.suffix.lower() == ".jsonl" and not opening[0].startswith("[")
     if named_jsonl or (len(lines) > 1 and re.fullmatch(r"\{.*\}", opening[0])):
         yield from _read_json_lines(lines)
-    elif re.match(r'\{|\[\s*($|[\[\]{"\d])', opening[0]):  # but "[draft]" is a table's title
+    elif _JSON_START.match(opening[0]):
         yield from _read_json(path, text)
     elif any(map(_FLICKR_LINE.match, opening)):
         yield from _read_flickr(lines)
@@ -54,9 +54,7 @@ def _read_json(path: Path, text: str) -> Rows:
     try:
         content = json.loads(text)
     except json.JSONDecodeError as error:
-        line = text.split("\n")[error.lineno - 1]
-        near = excerpt(line[max(0, error.colno - EXCERPT // 2) :])  # the file may be one line
-        cause = f"broken JSON ({error.msg}) near {near}"
+        cause = f"broken JSON ({error.msg}) at {excerpt(text[error.pos :])}"
         raise InputError(f"{path}, line {error.lineno}: {cause}") from None
     if isinstance(content, list):  # such as COCO's results
         for number, record in enumerate(content, 1):

@@ -20,7 +20,7 @@ _NAMED = 10  # missing photos that the note names
 
 def read_dataset(path: Path, images: str = "") -> list[Photo]:
     """The photos that a caption file or a folder names, looked for there or under `images`."""
-    photos, home = read_photos(path)
+    photos, home = read_photos(path, images)
     root = Path(images) if images else _photo_folder(path if path.is_dir() else path.parent)
     split = "" if path.is_dir() else splits.split_of_caption_file(Path(path.name))
     photos = _one_photo_a_file(_locate(photos, root, split), root)
@@ -78,12 +78,12 @@ def _one_photo_a_file(matches: list[Match], root: Path) -> list[Photo]:
     for place, claims in by_path(matches).items():
         captions = [text for match in claims for text in match.photo.captions]
         its_splits = sorted({match.photo.split for match in claims} - {""})
-        split = strictest(its_splits or [""])
-        photo = replace(claims[0].photo, path=root / place, captions=captions, split=split)
-        photo.name = composed(photo.name)
-        photos.append(photo)
+        split = strictest(its_splits)
+        first = claims[0].photo
+        name = composed(first.name)
+        photos.append(replace(first, name=name, path=root / place, captions=captions, split=split))
         if len(its_splits) > 1:
-            torn.append(photo.name)
+            torn.append(name)
     if torn:
         note(f"{len(torn)} photos, such as {torn[0]}, are in several splits: kept out of training")
     return photos
@@ -95,7 +95,7 @@ def _in_flickr_lists(photos: list[Photo], folder: Path) -> list[Photo]:
     for file in folder.glob("Flickr_8k.*Images.txt"):
         split = splits.standard_split(file.stem.removeprefix("Flickr_8k.").removesuffix("Images"))
         for name in read_text(file).split():
-            listed[name] = strictest([split, listed.get(name, split)])
+            listed[name] = strictest([split, listed.get(name, "")])
     if not listed:
         return photos
     for photo in photos:

@@ -61,47 +61,51 @@ def is_photo(place: Path) -> bool:
 
 
 def dataset_files(folder: Path) -> list[Path]:
-    """Its files without our own pictures, unless it has no others."""
+    """Its files, without the pictures that our commands drew."""
     places = files_under(folder)
-    pictures = set(filter(is_photo, places))
-    ours = {place for place in pictures if is_ours(folder / place)}
-    return places if ours == pictures else [place for place in places if place not in ours]
+    return [place for place in places if not (is_photo(place) and is_ours(folder / place))]
 
 
-def pictures_in(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The photos in and under a folder, by name, and the pictures that our commands drew."""
-    pictures = [folder / place for place in files_under(folder) if is_photo(place)]
+def find_photos(path: Path, or_ours: bool = False) -> list[Path]:
+    """The photos in and under a folder. Anything but a folder is taken to be a photo.
+
+    The pictures that our commands drew are no photos. With `or_ours`, a folder of them is read.
+    """
+    if not path.is_dir():
+        return [path]
+    pictures = [path / place for place in files_under(path) if is_photo(place)]
+    photos = [picture for picture in pictures if not is_ours(picture)]
+    ours = len(pictures) - len(photos)
     if not pictures:
-        raise InputError(f"{folder}: no photos in this folder")
-    ours = set(filter(is_ours, pictures))
-    return [picture for picture in pictures if picture not in ours], sorted(ours)
-
-
-def find_photos(path: Path) -> list[Path]:
-    """The photos in and under a folder. Anything but a folder is taken to be a photo."""
-    photos, ours = pictures_in(path) if path.is_dir() else ([path], [])
+        raise InputError(f"{path}: no photos in this folder")
+    if not photos and or_ours:
+        return pictures
     if not photos:
         raise InputError(f"{path}: no photos, only pictures that we wrote; name their files")
+    if or_ours and ours > len(photos):
+        readings = f"the {ours} pictures that we wrote, or the {len(photos)} others"
+        raise InputError(f"{path}: this may mean {readings}, such as {photos[0]}; move those away")
     if ours:
-        note(f"{path}: {len(ours)} pictures that we wrote are passed over")
+        note(f"{path}: {ours} pictures that we wrote are passed over")
     return photos
 
 
 def caption_files(folder: Path, places: list[Path], sidecars: Sidecars) -> list[Path]:
-    """The places of a dataset's caption files, one for each split or folder. None for sidecars."""
-    candidates = _candidates(places, sidecars)
+    """A dataset's caption files, one for each split or folder, or none if sidecars stand in."""
+    candidates = _candidates(folder, places, sidecars)
     stems = {place.stem.lower() for place in places if is_photo(place)}
     are_beside = any(texts[0].parent == photo.parent for photo, texts in sidecars.items())
     ours: set[Path] = set()
-    for patterns in _BEFORE_SIDECARS if are_beside else _BEFORE_SIDECARS + _AFTER_SIDECARS:
+    ranks = _BEFORE_SIDECARS if are_beside else _BEFORE_SIDECARS + _AFTER_SIDECARS
+    for patterns in ranks:
         found: set[Path] = set()
         for pattern in patterns:
             named = {place for place in candidates if _matches(place, pattern)}
             candidates -= named
             ours |= {place for place in named if _is_our_output(folder / place)}
-            named = {place for place in named - ours if not _is_empty(folder / place)}
-            is_only_hope = not found and not sidecars  # then its fault is told, if it has one
-            if is_only_hope or any(_lists_photos(folder / place, stems) for place in named):
+            named -= ours
+            has_rival = found or sidecars  # without one it is read, and any fault of it is told
+            if not has_rival or any(_lists_photos(folder / place, stems) for place in named):
                 found |= named
             elif named:
                 note(f"{folder / min(named)}: passed over, as no photo's caption can be read in it")
@@ -116,32 +120,28 @@ def caption_files(folder: Path, places: list[Path], sidecars: Sidecars) -> list[
         cause = "this is our own output, and the folder has no other captions"
         raise InputError(f"{folder / min(ours)}: {cause}; to use it all the same, name the file")
     raise InputError(
-        f"{folder}: no caption file here, and no .txt for the photos; a table such as "
-        "captions.csv needs the columns image and caption"
+        f"{folder}: no caption file here, and no .txt for the photos (here or under --images); "
+        "a table such as captions.csv needs the columns image and caption"
     )
 
 
-def _candidates(places: list[Path], sidecars: Sidecars) -> set[Path]:
+def _candidates(folder: Path, places: list[Path], sidecars: Sidecars) -> set[Path]:
     """Beside p1.png and p1.txt, p1.json is about that photo. But captions.txt is no sidecar."""
     own = {text.with_suffix("") for texts in sidecars.values() for text in texts}
     texts = [place for place in places if place.suffix.lower() in _SUFFIXES]
-    texts = [place for place in texts if not _NO_CAPTIONS.fullmatch(place.name)]
-    return {p for p in texts if p.stem.lower() == "captions" or p.with_suffix("") not in own}
+    texts = [place for place in texts if not _NO_CAPTIONS.fullmatch(place.name.lower())]
+    texts = [p for p in texts if p.stem.lower() == "captions" or p.with_suffix("") not in own]
+    # A shell makes the file empty that a command's output is about to go to.
+    return {p for p in texts if not (folder / p).is_file() or (folder / p).stat().st_size}
 
 
 def _matches(place: Path, pattern: str) -> bool:
     return PurePosixPath("/", place.as_posix().lower()).match(pattern)
 
 
-def _is_empty(file: Path) -> bool:
-    """As a shell leaves the file that a command's output is about to go to."""
-    return file.is_file() and file.stat().st_size == 0
-
-
 def _is_our_output(file: Path) -> bool:
     """What sample.py and evaluate.py write. The first is known even if renamed or corrected."""
-    is_evaluated = file.name == "references.jsonl" and file.with_name("scores.jsonl").exists()
-    if is_evaluated or _EVALUATE_FILE.fullmatch(file.name) or is_ours(file):
+    if _EVALUATE_FILE.fullmatch(file.name) or is_ours(file):
         return True
     return file.is_file() and _SAMPLE_COLUMNS.search(file.read_bytes()) is not None
 
@@ -164,7 +164,7 @@ def _require_one_dataset(folder: Path, found: list[Path]) -> None:
     are_parts = all(map(_is_metadata, found)) or all(map(split_of_caption_file, found))
     for first, second in pairwise(found):
         rivals = f"{folder}: several caption files ({first}, {second})"
-        if len(set(_COCO_YEAR.findall(f"{first.name} {second.name}"))) > 1:
+        if len(set(_COCO_YEAR.findall(f"{first} {second}"))) > 1:
             cause = "COCO 2017 trains on the photos that 2014 holds out"
             raise InputError(f"{rivals}, and {cause}; move one year's files away")
         if not are_parts or first.with_suffix("") == second.with_suffix(""):

@@ -15,7 +15,7 @@ from support.readers.text import Remark, composed, has_words, summarise
 
 def read_captions(path: Path, keep_empty: bool = False) -> list[Photo]:
     """Every photo that a caption file or a dataset's folder names, each under a name of its own."""
-    photos, _ = read_photos(path, keep_empty)
+    photos, _ = read_photos(path, keep_empty=keep_empty)
     sources = Counter(name for name, _ in {(composed(each.name), each.source) for each in photos})
     names_recur = max(sources.values()) > 1  # train.csv and test.csv both have a 0.png
     merged: dict[str, Photo] = {}
@@ -26,16 +26,16 @@ def read_captions(path: Path, keep_empty: bool = False) -> list[Photo]:
     return list(merged.values())
 
 
-def read_photos(path: Path, keep_empty: bool = False) -> tuple[list[Photo], Path]:
+def read_photos(path: Path, images: str = "", keep_empty: bool = False) -> tuple[list[Photo], Path]:
     """The photos, with a name once for each split that has it, and the caption file's folder."""
     if not path.is_dir():
         return gather(path, _rows_of(path.parent, [Path(path.name)]), keep_empty), path.parent
     places = dataset_files(path)
-    sidecars = find_sidecars(places)
+    photos = list(filter(is_photo, dataset_files(Path(images)) if images else places))
+    sidecars = find_sidecars(photos, places)
     if files := caption_files(path, places, sidecars):
         return gather(path, _rows_of(path, files), keep_empty), path / files[0].parent
-    rows = read_sidecars(path, list(filter(is_photo, places)), sidecars)
-    return gather(path, rows, keep_empty), path
+    return gather(path, read_sidecars(path, photos, sidecars), keep_empty), path
 
 
 def gather(path: Path, rows: Rows, keep_empty: bool = False) -> list[Photo]:
@@ -43,13 +43,14 @@ def gather(path: Path, rows: Rows, keep_empty: bool = False) -> list[Photo]:
     photos = []
     by_name: dict[str, list[Photo]] = defaultdict(list)
     remarks = []
-    wordless = []
+    wordless: list[str] = []
     for row in rows:
         if isinstance(row, Remark):
             remarks.append(row)
             continue
-        wordless += [row.name for text in row.captions if not (keep_empty or has_words(text))]
-        row.captions = [text for text in row.captions if keep_empty or has_words(text)]
+        if not keep_empty:
+            wordless += [row.name for text in row.captions if not has_words(text)]
+            row.captions = list(filter(has_words, row.captions))
         # A table may give the split on one of a photo's rows only.
         namesakes = by_name[composed(row.name)]
         same = [p for p in namesakes if not row.split or p.split in ("", row.split)]

@@ -2,16 +2,15 @@
 
 import re
 from collections import Counter
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 from support.console import InputError
 from support.photos import has_photo_suffix
-from support.readers.captions import CODE_FENCE
 from support.readers.layouts import gather, read_captions
-from support.readers.records import Photo, Rows, find_columns, read_record
+from support.readers.records import Photo, find_columns, read_record
 from support.readers.tables import DELIMITERS, TITLE_LINES
-from support.readers.text import Lines, folded, numbered_lines, read_text
+from support.readers.text import folded, numbered_lines, read_text
 
 _JSON = re.compile(r"""\s*(\{\s*($|["'])|\[\s*($|[\[{"]))""")
 _ROW_WITH_ID = re.compile(r"\s*\S*\d[,;|][^\s\d]|.*\S *\t+ *\S")  # "17,a dog", or cells and tabs
@@ -39,9 +38,13 @@ def read_prompts(path: Path) -> dict[Path, Photo]:
 def _read_either(path: Path) -> list[Photo]:
     """A text file with a prompt on each line, or else any caption file or dataset."""
     if path.is_file() and path.suffix.lower() in (".txt", ""):
-        lines = numbered_lines(path, CODE_FENCE.sub("", read_text(path)))
+        lines = numbered_lines(path, read_text(path))
         if not any(_is_of_caption_file(line) for _, line in lines[: TITLE_LINES + 1]):
-            return gather(path, _numbered_prompts(lines))
+            rows = (
+                read_record({"image": f"{number:04}", "captions": [line]}, where, line)
+                for number, (where, line) in enumerate(lines, 1)
+            )
+            return gather(path, chain.from_iterable(rows))
     try:
         return read_captions(path)
     except InputError as error:
@@ -55,8 +58,3 @@ def _is_of_caption_file(line: str) -> bool:
     is_header = columns.captions and (columns.image or " " not in "".join(cells))
     names_photo = any(map(has_photo_suffix, re.split(rf"[{DELIMITERS}\s#:\"']", line)))
     return bool(is_header or names_photo or _JSON.match(line) or _ROW_WITH_ID.match(line))
-
-
-def _numbered_prompts(lines: Lines) -> Rows:
-    for number, (where, line) in enumerate(lines, 1):
-        yield from read_record({"image": f"{number:04}", "captions": [line]}, where, line)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,7 @@ _TERMINAL_CODE = re.compile(r"\x1b\[[\d;]*m|\x00")  # colours in a program's cap
 # What other programs' tokenizers put around a caption: <start> a dog <end> <pad> <pad>
 _MARK = r"(?:[<\[][/|]?(?:s|start|end|[bes]os|pad|cls|sep|\w{1,9}oftext)\|?[>\]]|(?:start|end)seq)"
 _MARKERS = re.compile(rf"^(?:\s*+{_MARK})++|(?=[<\[e])(?:{_MARK}\s*+)++(?=[.\s]*+$)", re.I)
+# What image generators save below their prompt.
 GENERATOR_SETTINGS = re.compile(r"(?:Negative prompt:|Steps: \d+, \w[\w ]*:).*", re.DOTALL)
 _NO_FILE_NAME = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")  # zero, or half a character
 
@@ -82,7 +84,7 @@ def bare(name: str) -> str:
 def find_columns(names: tuple[str, ...]) -> _Columns:
     """What a header, or an object's keys, hold."""
     written = {bare(name): name for name in names}
-    images = [written[bare(column)] for column in IMAGE_COLUMNS if bare(column) in written]
+    images = [written[column] for column in map(bare, IMAGE_COLUMNS) if column in written]
     image = images[0] if images else ""
     stems = [(name, bare(name).rstrip("0123456789")) for name in names]  # "Caption 2" is a caption
     families = [[name for name, stem in stems if stem == bare(kind)] for kind in _CAPTION_COLUMNS]
@@ -90,8 +92,7 @@ def find_columns(names: tuple[str, ...]) -> _Columns:
     read = {*images, *captions}
     others = {bare(name): name for name in names if name not in read}
     description = f'photos in column "{image}", captions in {_quoted(captions)}'
-    lookalikes = [name for family in families for name in family]
-    lookalikes += [name for name in names if "caption" in name.lower()]
+    lookalikes = chain(*families, (name for name in names if "caption" in name.lower()))
     if unread := [name for name in dict.fromkeys(lookalikes) if name not in read]:
         description += f"; not read: {_quoted(unread)}"
     return _Columns(image, captions, others, description)
@@ -126,7 +127,7 @@ def read_record(record: Any, where: str, line: str = "", source: str = "") -> Ro
             photo.split = standard_split(cell)
         elif key in _MAYBE_SPLIT_COLUMNS and standard_split(cell) in SPLITS:
             photo.split = photo.split or standard_split(cell)
-        elif (_LETTERS if PREDICTION_COLUMN.search(key) else _SENTENCE).search(cell):
+        elif _SENTENCE.search(cell) or (PREDICTION_COLUMN.search(key) and _LETTERS.search(cell)):
             photo.unread += (column,)
     photo.id = next((as_name(record[key]) for key in record if bare(key) == "imageid"), "")
 
@@ -134,11 +135,11 @@ def read_record(record: Any, where: str, line: str = "", source: str = "") -> Ro
         if len(caption) > _MAX_CAPTION:
             size = f"{len(caption):,} characters, and the limit is {_MAX_CAPTION:,}"
             raise InputError(f"{where}: a caption of {size}: {excerpt(caption)}")
-        plain = _without_markup(caption)
-        if plain != caption:
+        whole = caption.encode(errors="ignore").decode()  # JSON can hold half an emoji
+        plain = _without_markup(whole)
+        if plain.split() != whole.split():
             yield Remark(where, "markup removed", caption)
-        plain = plain.encode(errors="ignore").decode()  # JSON can hold half an emoji
-        photo.captions.append(" ".join(plain.split()))
+        photo.captions.append(plain)
     yield photo
 
 
@@ -180,9 +181,12 @@ def _unpack_list(cell: str) -> list[Any]:
 
 
 def _without_markup(caption: str) -> str:
-    caption = _ENTITY.sub(lambda entity: html.unescape(entity[0]), caption)
-    caption = _INLINE_TAG.sub("", caption)
-    caption = _BLOCK_TAG.sub(" ", caption)
-    caption = _TERMINAL_CODE.sub("", caption)
-    caption = GENERATOR_SETTINGS.sub("", caption)
-    return _MARKERS.sub("", caption)
+    """Markup may hide more of it, as "&amp;lt;" does, so repeat until nothing changes."""
+    before = None
+    while caption != before:
+        before = caption = " ".join(caption.split())
+        caption = _ENTITY.sub(lambda entity: html.unescape(entity[0]), caption)
+        caption = _BLOCK_TAG.sub(" ", caption)
+        for markup in (_INLINE_TAG, _TERMINAL_CODE, GENERATOR_SETTINGS, _MARKERS):
+            caption = markup.sub("", caption)
+    return caption

@@ -4,11 +4,9 @@ import re
 from collections import Counter
 from pathlib import Path, PurePosixPath
 
-from PIL import Image
-
 from support.console import InputError, note
-from support.photos import decoding
-from support.readers.folders import find_photos, pictures_in
+from support.photos import shorter_side
+from support.readers.folders import find_photos
 from support.readers.layouts import read_captions
 from support.readers.matching import match_paths
 from support.readers.records import PREDICTION_COLUMN, Photo
@@ -75,18 +73,11 @@ def _match(photos: list[Photo], references: list[Photo]) -> dict[str, Photo]:
 
 
 def picture_sides(folder: Path) -> dict[Path, int]:
-    """The shorter side of each picture in a folder, from its header: no pixels are decoded."""
-    photos, ours = pictures_in(folder) if folder.is_dir() else ([folder], [])
-    if 0 < len(photos) < len(ours):
-        readings = f"the {len(ours)} pictures that we wrote, or the {len(photos)} others"
-        raise InputError(
-            f"{folder}: this may mean {readings}, such as {photos[0]}; move those away"
-        )
+    """The shorter side of each picture in a folder of photos, or of our paintings."""
     sides = {}
-    for path in find_photos(folder) if photos else ours:
+    for path in find_photos(folder, or_ours=True):
         try:
-            with decoding(path), Image.open(path) as image:
-                sides[path] = min(image.size)
+            sides[path] = shorter_side(path)
         except InputError as error:
             note(f"skipped {error}")
     return sides

@@ -14,15 +14,15 @@ Sidecars = dict[Path, list[Path]]  # the text files of each photo
 
 _BOX = re.compile(r"\s*(\S+[\s,]+)?(-?\d[\d.e-]*+[\s,]*+){4,}")  # a detector's class and corners
 _SETTING = re.compile(  # in the other forms that image generators save
-    r'^\s*(\{\s*"|parameters:?\s*$|(positive|negative|prompt|sampler|scheduler)[\w ]{0,7}[:=]'
-    r"|(steps|seed|cfg|size|width)[\w ]{0,6}[:=]\s*-?\d)",
+    r'^\s*(\{\s*"|parameters:?\s*$|(positive|negative|(\w+tive[ _]?)?prompt|sampler\w*) *[:=]'
+    r"|(steps|seed|cfg([ _]scale)?|size|width) *[:=]\s*-?\d)",
     re.IGNORECASE | re.MULTILINE,
 )
 
 
-def find_sidecars(places: list[Path]) -> Sidecars:
+def find_sidecars(photos: list[Path], places: list[Path]) -> Sidecars:
     """The text files named after each photo: those beside the photos, or if none is, any others."""
-    photos = [place for place in places if has_photo_suffix(place.name)]
+    photos = [place for place in photos if has_photo_suffix(place.name)]
     texts = [place for place in places if place.suffix.lower() in (".txt", ".caption")]
     if beside := _namesakes(photos, texts, lambda place: place.parent):
         return beside
@@ -36,7 +36,7 @@ def _namesakes(photos: list[Path], texts: list[Path], home: Callable[[Path], obj
     named = defaultdict(list)
     for text in texts:
         named[home(text), folded(text.stem)].append(text)
-    sidecars = defaultdict(list)
+    sidecars: Sidecars = defaultdict(list)
     for photo in photos:
         for name in (photo.name, photo.stem):
             sidecars[photo] += named[home(photo), folded(name)]
@@ -46,7 +46,7 @@ def _namesakes(photos: list[Path], texts: list[Path], home: Callable[[Path], obj
 def read_sidecars(folder: Path, photos: list[Path], sidecars: Sidecars) -> Rows:
     """Where any photo has both, only .caption files count: the custom is to keep tags in .txt."""
     suffixes = [{text.suffix.lower() for text in texts} for texts in sidecars.values()]
-    has_tags = any(len(each) > 1 for each in suffixes)
+    has_tags = {".txt", ".caption"} in suffixes
     suffix = ".caption" if has_tags else ".txt"
     source = f"{folder.resolve().name}: captions in a text file for each photo, one a line"
     source += "; not read: *.txt" if has_tags else ""
@@ -82,10 +82,9 @@ def _read_sidecar(file: Path, photo: Path, source: str) -> Rows:
     text = read_text(file)
     prompt = GENERATOR_SETTINGS.sub("", text)
     if _SETTING.search(prompt) or (text.strip() and not prompt.strip()):
-        raise InputError(
-            f"{file}: this may be captions or a program's settings; keep only captions"
-        )
-    for where, line in numbered_lines(file, text) if prompt == text else [(str(file), text)]:
+        raise InputError(f"{file}: may be captions or a program's settings; keep only captions")
+    lines = numbered_lines(file, text) if prompt == text else [(str(file), text)]
+    for where, line in lines:
         if not _BOX.fullmatch(line):
             record = {"image": photo.as_posix(), "captions": [line]}
             yield from read_record(record, where, line, source)

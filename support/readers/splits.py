@@ -23,7 +23,7 @@ def standard_split(name: str) -> str:
 
 def strictest(splits: Sequence[str]) -> str:
     """Where a photo belongs that is in several splits: a test photo must never be trained on."""
-    return max(splits, key=lambda split: SPLITS.index(split) if split in SPLITS else -1)
+    return max(splits, key=lambda split: SPLITS.index(split) if split in SPLITS else -1, default="")
 
 
 def _split_called(parts: Sequence[str]) -> str:

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
 
@@ -22,7 +23,7 @@ _QUOTING_RULE = 'put the whole cell in quotes, and write a quote inside it as ""
 def read_table(path: Path, text: str) -> Rows:
     """The rows under the header, which also tells the delimiter."""
     csv.field_size_limit(_LONGEST_CELL)
-    lines = [*text.split("\n"), ""]  # an empty line stands for the end of the file
+    lines = text.split("\n")
     top, delimiter = _find_header(path, lines)
     titles = [line for line in lines[:top] if has_words(line) and not line.startswith("sep=")]
     if titles:
@@ -30,6 +31,10 @@ def read_table(path: Path, text: str) -> Rows:
 
     header = _cells_of(lines[top], delimiter)
     columns = find_columns(tuple(header))
+    if not columns.captions:  # as in a test split whose captions are secret
+        what = "passed over, as its header names no column of captions (caption, text, ...)"
+        yield Remark(f"{path}, line {top + 1}", what, lines[top])
+        return
     times_named = Counter(map(bare, header))
     for column in (columns.image, *columns.captions):
         if times_named[bare(column)] > 1:
@@ -38,33 +43,16 @@ def read_table(path: Path, text: str) -> Rows:
                 f'captions, as in "caption 2": {excerpt(lines[top])}'
             )
 
-    body = "\n".join(lines[top + 1 :])
-    reader = csv.reader(
-        io.StringIO(body),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_NONE if _never_quotes(body, delimiter) else csv.QUOTE_MINIMAL,
-        skipinitialspace=delimiter != "|",  # Flickr30k has a space after its bars, and no quoting
-        strict=True,
-    )
     photo_headings = set(map(bare, IMAGE_COLUMNS))
-    while True:
-        index = top + 1 + reader.line_num  # of the row's first line
-        where = f"{path}, line {index + 1}"
-        line = lines[index]
-        try:
-            row = next(reader)
-        except StopIteration:
-            return
-        except csv.Error:
-            cause = f"unbalanced quotes in {excerpt(line)}"
-            raise InputError(f"{where}: {cause}; {_QUOTING_RULE}") from None
-
+    for first, last, row in _parse_rows(path, lines, top + 1, delimiter):
+        where = f"{path}, line {first + 1}"
+        line = lines[first]
         record = dict(zip_longest(header, row[: len(header)]))
         name = record[columns.image] or ""
         if _swallows_rows(row, name, delimiter):
             raise InputError(
                 f"{where}: a quote opens in {excerpt(line)} and takes in the rows down to "
-                f"line {top + 1 + reader.line_num}; remove it, or {_QUOTING_RULE}"
+                f"line {last + 1}; remove it, or {_QUOTING_RULE}"
             )
         is_header = bare(name) in photo_headings and find_columns(tuple(row)).captions
         if is_header or not any(map(has_words, row)):
@@ -78,18 +66,45 @@ def read_table(path: Path, text: str) -> Rows:
         yield from read_record(record, where, line)
 
 
+def _parse_rows(
+    path: Path, lines: list[str], start: int, delimiter: str
+) -> Iterator[tuple[int, int, list[str]]]:
+    """From `start` on: the indices of each row's first and last line, and its cells."""
+    body = "\n".join(lines[start:])
+    reader = csv.reader(
+        io.StringIO(body),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_NONE if _never_quotes(body, delimiter) else csv.QUOTE_MINIMAL,
+        skipinitialspace=delimiter != "|",  # Flickr30k has a space after its bars, and no quoting
+        strict=True,
+    )
+    first = start
+    try:
+        for row in reader:
+            yield first, start + reader.line_num - 1, row
+            first = start + reader.line_num
+    except csv.Error:
+        cause = f"unbalanced quotes in {excerpt(lines[first])}"
+        raise InputError(f"{path}, line {first + 1}: {cause}; {_QUOTING_RULE}") from None
+
+
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
-    """The index of the first line that names columns of photos and captions, and its delimiter."""
+    """The index and delimiter of the first line that names photos and captions, or else photos."""
     filled = [index for index, line in enumerate(lines) if has_words(line)] or [0]
+    without_captions = []
     for index in filled[: TITLE_LINES + 1]:
         commonest_first = sorted(DELIMITERS, key=lines[index].count, reverse=True)
         for delimiter in commonest_first:
             columns = find_columns(tuple(_cells_of(lines[index], delimiter)))
             if columns.image and columns.captions:
                 return index, delimiter
+            if columns.image:
+                without_captions.append((index, delimiter))
         cells = _cells_of(lines[index], commonest_first[0])
         if sum(map(has_words, cells)) > 1 and any(map(has_photo_suffix, cells)):
             break  # this is no title: the rows have begun
+    if without_captions:
+        return without_captions[0]
     raise InputError(
         f"{path}, line {filled[0] + 1}: the first row must name a column of photos (image, "
         "file_name, ...) and one of captions (caption, text, ...), but it is "

@@ -2,15 +2,16 @@
 
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 from support.console import InputError, note
 
-EXCERPT = 80  # characters of a line that a message shows
+_EXCERPT = 80  # characters of a line that a message shows
 _EXAMPLES = 3  # remarks of one kind that are printed; the rest are counted
 _HOW_TO_SAVE = 'save it as UTF-8 (in Excel: Save As, "CSV UTF-8"; in Notepad: Save As, Encoding)'
+_CODE_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)  # around a file that was pasted from a chat
 Lines = list[tuple[str, str]]  # where each line with text stands, and the line
 
 
@@ -25,7 +26,7 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}, line {line}: not UTF-8 text; {_HOW_TO_SAVE}") from None
     if "\0" in text.partition("\n")[0]:  # English in UTF-16 is also valid UTF-8
         raise InputError(f"{path}, line 1: not text, as it holds zero bytes; {_HOW_TO_SAVE}")
-    return text.replace("\ufeff", "")
+    return _CODE_FENCE.sub("", text.replace("\ufeff", ""))
 
 
 def numbered_lines(path: Path, text: str) -> Lines:
@@ -50,7 +51,7 @@ def has_words(text: str) -> bool:
 def excerpt(text: str) -> str:
     """The start of a text, quoted and on one line."""
     text = text.strip()
-    return repr(text[:EXCERPT] + "..." if len(text) > EXCERPT else text)
+    return repr(text[:_EXCERPT] + "..." if len(text) > _EXCERPT else text)
 
 
 @dataclass
@@ -65,11 +66,11 @@ class Remark:
 
 
 def summarise(remarks: list[Remark]) -> None:
-    kinds = defaultdict(list)
+    counts: Counter[str] = Counter()
     for remark in remarks:
-        kinds[remark.what].append(remark)
-    for what, alike in kinds.items():
-        for remark in alike[:_EXAMPLES]:
+        counts[remark.what] += 1
+        if counts[remark.what] <= _EXAMPLES:
             note(str(remark))
-        if len(alike) > _EXAMPLES:
-            note(f"and {len(alike) - _EXAMPLES} more, {len(alike)} in all: {what}")
+    for what, count in counts.items():
+        if count > _EXAMPLES:
+            note(f"and {count - _EXAMPLES} more, {count} in all: {what}")
