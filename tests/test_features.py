@@ -1,28 +1,44 @@
+"""features.py: the backbone, the cache and the visual tokens."""
+
+import os
 from dataclasses import replace
 from pathlib import Path
+
+from config import Config
 
 import pytest
 import torch
 import torchvision
 from safetensors.torch import load_file
+from torch.testing import assert_close
 from torchvision.models import detection
 from torchvision.transforms.functional import normalize
 
-import scenes
-from config import Config
-from console import InputError
-from data import Photo, load_dataset
-from features import Backbone, Codebook, cached, extract, grid_backbone, kmeans, nearest
-from files import hub_file, open_photo, to_pixels, write_tensors
-from files.cache import digest
+from data import load_dataset, mirror_image
+from extras import scenes
+from features import Backbone, Codebook, extract, grid_backbone, kmeans, nearest
 from gan import mosaic
+from support.cache import cached, digest
+from support.console import InputError
+from support.downloads import hub_file
+from support.photos import open_photo, to_pixels
+from support.readers.records import Photo
+from support.tensors import write_tensors
 
 CPU = torch.device("cpu")
-SMALL = Config(backbone="resnet18", weights="random", photo_size=64, picture_size=32, clusters=32)
+SMALL = Config(backbone="resnet18", weights="random", photo_size=64, picture_size=32)
 
 
 def imagenet(pictures):
     return normalize(pictures, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+
+
+def features_of(photos, **settings):
+    _, files = extract(photos, replace(SMALL, **settings), CPU)
+    return cached(files, "features")
+
+
+# The backbone
 
 
 @pytest.mark.hub
@@ -33,15 +49,12 @@ def test_backbone_equals_torchvisions_resnet_on_the_hubs_weights():
     expected = torch.nn.Sequential(*list(theirs.children())[:-2])(imagenet(pixels / 255))
     assert expected.shape == (1, 2048, 8, 8)
     ours = Backbone("resnet50", "imagenet").grid(pixels).float()
-    torch.testing.assert_close(
-        ours, expected.permute(0, 2, 3, 1).flatten(1, 2), atol=2e-3, rtol=2e-3
-    )
+    assert_close(ours, expected.permute(0, 2, 3, 1).flatten(1, 2), atol=2e-3, rtol=2e-3)
 
 
-def detector_state(variance):
-    """Made-up weights, whose tiny variances make eps matter."""
-    state = detection.fasterrcnn_resnet50_fpn(weights=None, weights_backbone=None).state_dict()
-    state = {key: value for key, value in state.items() if "num_batches" not in key}
+def with_variance(detector, variance):
+    """Its made-up weights, changed so that tiny variances make the batch norms' epsilon matter."""
+    state = {key: x for key, x in detector.state_dict().items() if "num_batches" not in key}
     for key in [key for key in state if key.endswith("running_var")]:
         state[key].uniform_(variance, 2 * variance)
         state[key.replace("running_var", "weight")].uniform_(0.5, 1).mul_((variance + 1e-5) ** 0.5)
@@ -52,85 +65,76 @@ def detector_state(variance):
 def assert_equals_body(weights, detector):
     pictures = torch.rand(1, 3, 64, 64)
     expected = detector.eval().backbone.body(imagenet(pictures))["3"]
-    ours = Backbone("resnet50", weights)(pictures)[-1]
-    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-3)
+    assert_close(Backbone("resnet50", weights)(pictures)[-1], expected, atol=1e-4, rtol=1e-3)
 
 
-def test_backbone_equals_the_body_of_torchvisions_detector(monkeypatch):
-    state = detector_state(1e-4)
-    monkeypatch.setattr(
-        detection.FasterRCNN_ResNet50_FPN_Weights, "get_state_dict", lambda *_, **__: state
-    )
-    detector = detection.fasterrcnn_resnet50_fpn(weights="COCO_V1")
-    assert_equals_body("coco", detector)
-    torch.save(state, "published.pth")
-    monkeypatch.setattr("files.weights.COCO_DIGEST", digest(Path("published.pth")))
-    assert_equals_body("published.pth", detector)
-    with pytest.raises(InputError, match="not the weights of a resnet18"):
-        Backbone("resnet18", "published.pth")
+def test_backbone_equals_the_body_of_torchvisions_detector_be_it_the_users_or_cocos(monkeypatch):
+    own = detection.fasterrcnn_resnet50_fpn(weights=None, weights_backbone=None)
+    torch.save(with_variance(own, 1e-12), "own.pth")  # at an epsilon of 0, these overflow
+    assert_equals_body("own.pth", own)
+    with pytest.raises(InputError, match="own.pth: not the weights of a resnet18"):
+        Backbone("resnet18", "own.pth")
+
+    state = with_variance(own, 1e-4)
+    published = detection.FasterRCNN_ResNet50_FPN_Weights
+    monkeypatch.setattr(published, "get_state_dict", lambda *_, **__: state)
+    coco = detection.fasterrcnn_resnet50_fpn(weights="COCO_V1")
+    assert_equals_body("coco", coco)
+    torch.save(state, "coco.pth")
+    monkeypatch.setattr("support.downloads._COCO_DIGEST", digest(Path("coco.pth")))
+    assert_equals_body("coco.pth", coco)
 
 
-def test_a_users_own_detector_is_run_as_torchvision_runs_it():
-    state = detector_state(1e-12)  # at eps = 0, these overflow
-    detector = detection.fasterrcnn_resnet50_fpn(weights=None, weights_backbone=None)
-    detector.load_state_dict(state)
-    torch.save(state, "own.pth")
-    assert_equals_body("own.pth", detector)
+def test_features_are_the_same_in_training_and_in_sampling_in_any_batch():
+    photos = scenes.photos("train", 5)
+    pixels = torch.stack([to_pixels(open_photo(photo.path), 64) for photo in photos])
+    sampled = grid_backbone(SMALL, CPU).grid(pixels).float()
+    assert sampled.shape == (5, 64, 128)
+    assert features_of(photos).equal(sampled)
 
 
-def test_a_photos_features_do_not_depend_on_its_batch():
-    backbone = grid_backbone(SMALL, CPU)
-    pixels = torch.randint(256, (5, 3, 64, 64), dtype=torch.uint8)
-    alone = torch.cat([backbone.grid(photo[None]) for photo in pixels])
-    assert backbone.grid(pixels).equal(alone)
+# The cache
 
 
 def test_an_extraction_that_was_stopped_goes_on_to_the_same_features():
-    photos = load_dataset(Config(limit=6))["train"]
+    photos = scenes.photos("train", 4)
     _, files = extract(photos, SMALL, CPU)
     unbroken = cached(files, "features")
     files[-1].unlink()
-    assert cached(extract(photos, SMALL, CPU)[1], "features").equal(unbroken)
-
-
-def test_features_are_the_same_in_training_and_in_sampling(photo):
-    _, files = extract([Photo("", [], path=photo)], SMALL, CPU)
-    sampled = grid_backbone(SMALL, CPU).grid(to_pixels(open_photo(photo), 64)[None])
-    assert sampled.shape == (1, 64, 128) and cached(files, "features").equal(sampled.float())
+    os.truncate(files[-2], files[-2].stat().st_size // 2)
+    assert features_of(photos).equal(unbroken)
 
 
 def test_the_cache_is_reused_but_never_for_another_photo_or_backbone(photo, monkeypatch):
-    def features(config):
-        return cached(extract([Photo("", [], path=photo)], config, CPU)[1], "features")
-
-    first = features(SMALL)
-    with monkeypatch.context() as patch:
-        patch.delattr("features.grid_backbone")
-        assert features(SMALL).equal(first)
-    assert features(replace(SMALL, photo_size=128)).shape == (1, 64, 256)
+    photos = [Photo("", [], path=photo)]
+    first = features_of(photos)
+    with monkeypatch.context() as patched:
+        patched.delattr("features.grid_backbone")
+        assert features_of(photos).equal(first)
+    assert features_of(photos, photo_size=128).shape == (1, 64, 256)
     torch.manual_seed(1)
     torch.save(torchvision.models.resnet18().state_dict(), "other.pth")
-    assert not features(replace(SMALL, weights=str(Path("other.pth").resolve()))).equal(first)
+    assert not features_of(photos, weights=os.path.abspath("other.pth")).equal(first)
     scenes.draw(1).save(photo)
-    assert not features(SMALL).equal(first)
+    assert not features_of(photos).equal(first)
 
 
-def test_a_broken_photo_is_named_and_the_rest_are_cached(own_photos, cli):
-    (own_photos / "3.jpg").write_bytes((own_photos / "3.jpg").read_bytes()[:900])
-    result = cli(
-        "features",
-        "--data",
-        "mine",
-        "--random-weights",
-        "--backbone",
-        "resnet18",
-        "--photo-size",
-        64,
-    )
-    assert (
-        "3.jpg: broken picture" in result.err
-        and len(list(Path("cache").rglob("*.safetensors"))) == 19
-    )
+def test_a_mirror_image_is_cached_beside_its_photo():
+    (photo,) = scenes.photos("train", 1)
+    _, files = extract([photo, mirror_image(photo)], SMALL, CPU)
+    pixels, mirrored = cached(files, "pixels")
+    assert_close(mirrored, pixels.flip(2), atol=0.01, rtol=0)
+
+
+def test_a_broken_photo_is_named_and_the_rest_are_cached(capsys):
+    photos = scenes.photos("train", 3)
+    os.truncate(photos[1].path, 200)
+    readable, _ = extract(photos, SMALL, CPU)
+    assert readable == photos[::2] and len(list(Path("cache").rglob("*.safetensors"))) == 2
+    assert "1.png: broken picture" in capsys.readouterr().err
+
+
+# Visual tokens
 
 
 def test_kmeans_finds_far_apart_groups():
@@ -141,27 +145,24 @@ def test_kmeans_finds_far_apart_groups():
 
 def test_kmeans_leaves_no_cluster_empty_when_most_points_are_equal():
     points = torch.cat([torch.zeros(3000, 4), torch.randn(40, 4)])
-    assert len(nearest(points, kmeans(points, 30))[0].unique()) == 30
+    ids, _ = nearest(points, kmeans(points, 30))
+    assert len(ids.unique()) == 30
 
 
 @pytest.mark.hub
 def test_kmeans_is_within_two_percent_of_scikit_learn_on_real_features(real_data):
     cluster = pytest.importorskip("sklearn.cluster")
-    config = Config(data=str(real_data / "flickr8k"), limit=48, backbone="resnet18")
-    points = cached(extract(load_dataset(config)["train"], config, CPU)[1], "features").flatten(
-        0, 1
-    )
+    photos = load_dataset(Config(data=str(real_data / "flickr8k"), limit=48))["train"]
+    points = features_of(photos, weights="imagenet", photo_size=256).flatten(0, 1)
     inertia = torch.cdist(points, kmeans(points, 48)).min(1).values.square().sum()
     assert inertia < 1.02 * cluster.KMeans(48, random_state=0).fit(points.numpy()).inertia_
 
 
 def test_visual_tokens_keep_a_pictures_colours_and_layout():
-    files = extract(load_dataset(Config(limit=40))["train"], SMALL, CPU)[1]
+    _, files = extract(scenes.photos("train", 40), SMALL, CPU)
     codebook = Codebook.fit(files[:32], replace(SMALL, clusters=128, pixel_weight=8.0), CPU)
-    real, painted = (
-        cached(files[32:], "pixels"),
-        mosaic(codebook.patches, codebook.tokens(files[32:], CPU), 32),
-    )
+    real = cached(files[32:], "pixels")
+    painted = mosaic(codebook.patches, codebook.tokens(files[32:], CPU), 32)
     assert (painted - real).abs().mean() < 0.5 * (painted.transpose(2, 3) - real).abs().mean()
 
 
