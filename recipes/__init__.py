@@ -1,1 +1,1 @@
-"""How the shipped weights are made. Internal: nothing here is promised to later releases."""
+"""How the shipped weights are made. Start at shipped.py."""

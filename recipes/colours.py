@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import train
-from features import cached
-from files import to_image
+from data import Examples
 from run_folder import Run
+from support.cache import cached
+from support.photos import to_image
 
 _Captions = list[list[int]]
 
@@ -42,21 +42,22 @@ _COLOURS = {
 }
 _DYED = ("red", "yellow", "pink")  # the others are too often grass, sky, skin or shadow
 _RIM = 1 / 8  # of a picture's side. A colour that is there too is the background's
-_LEAST_SHARE = 0.04  # of the middle, over the rim's: two cells
+_LEAST_AREA = 0.04  # of the middle, over the rim's: two cells
 _PLAINEST = 300  # pictures of a colour at most, mirror images included
 
 
-def with_colour_lessons(run: Run, examples: train.Examples) -> train.Examples:
+def with_colour_lessons(run: Run, examples: Examples) -> Examples:
     """For the Transformer alone: a dyed copy has tokens of its own, and its photo's file."""
     rows, captions, cells = zip(*_lessons(run, examples), strict=True)
-    return train.Examples(
+    return Examples(
+        examples.photos + [examples.photos[row] for row in rows],
         examples.files + [examples.files[row] for row in rows],
         examples.captions + list(captions),
         torch.cat([examples.cells, torch.stack(cells)]),
     )
 
 
-def _lessons(run: Run, examples: train.Examples) -> Iterator[tuple[int, _Captions, Tensor]]:
+def _lessons(run: Run, examples: Examples) -> Iterator[tuple[int, _Captions, Tensor]]:
     """Each one's photo, those of its captions that name the colour, and its visual tokens."""
     ids = {name: run.vocabulary.ids[name] for name in _COLOURS if name in run.vocabulary.ids}
     for name, word in ids.items():
@@ -73,14 +74,14 @@ def _lessons(run: Run, examples: train.Examples) -> Iterator[tuple[int, _Caption
                 yield row, renamed, run.codebook.quantize(features, copy[None])[0]
 
 
-def _picture(examples: train.Examples, row: int) -> Tensor:
+def _picture(examples: Examples, row: int) -> Tensor:
     return cached([examples.files[row]], "pixels")[0]
 
 
-def _plainest(examples: train.Examples, rows: list[int], name: str) -> list[int]:
-    shares = {row: standing_out(_picture(examples, row), name) for row in rows}
-    plain = [row for row in rows if shares[row] > _LEAST_SHARE]
-    return sorted(plain, key=lambda row: -shares[row])[:_PLAINEST]
+def _plainest(examples: Examples, rows: list[int], name: str) -> list[int]:
+    areas = {row: standing_out(_picture(examples, row), name) for row in rows}
+    plain = [row for row in rows if areas[row] > _LEAST_AREA]
+    return sorted(plain, key=lambda row: -areas[row])[:_PLAINEST]
 
 
 def standing_out(picture: Tensor, name: str) -> float:

@@ -38,12 +38,13 @@ class TextToPhoto:
         """Text vectors (B, F) -> pooled features (B, F)."""
         return self.photo_mean + (F.normalize(texts) - self.text_mean) @ self.matrix
 
-    def noise(self, count: int) -> Tensor:
-        """What a photo adds to what is expected of it, (count, F), different at each call.
+    def noise(self, count: int, generator: torch.Generator) -> Tensor:
+        """What a photo adds to what is expected of it, (count, F).
 
         It blends two residuals: a long run could learn each single one, and take it away.
         """
-        first, second = self.residuals[torch.randint(len(self.residuals), (2, count))]
+        drawn = torch.randint(len(self.residuals), (2, count), generator=generator)
+        first, second = self.residuals[drawn]
         return (first + second) / math.sqrt(2)
 
 

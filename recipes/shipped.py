@@ -18,17 +18,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from config import PRESETS, Config
+
 import torch
 
+import run_folder
 import train
-from config import PRESETS, Config
-from console import Parser, choose_device, command
-from data import Photo
 from features import extract
 from recipes.colours import with_colour_lessons
 from recipes.examples import to_caption, to_paint
 from recipes.sources import Sources
-from run_folder import Run, has_begun, load_run, read_config, save_run, write_config
+from run_folder import Run, has_begun, load_run, save_untrained, write_config
+from support.console import Parser, command
+from support.devices import choose_device
+from support.tensors import read_tensors, write_tensors
 
 ROOT = replace(
     PRESETS["laptop"],
@@ -69,57 +72,61 @@ _COCO_SETS = 2  # times as often as other photos: COCO is most like what people 
 
 
 def begin(folder: Path, config: Config, sources: Sources, device: torch.device) -> Run:
-    """As `train.prepare`, but the words and lengths are also those of the captions alone."""
+    """As `train.prepare`, but the words and lengths are also those of the captions alone.
+
+    Every stage begins on the same data, so it keeps its parent's lengths and feature statistics.
+    """
     if not has_begun(folder):
         photos, files = extract(sources.real, config, device)
-        train.start_run(folder, config, photos + sources.unseen, files, device)
+        captions = [caption for photo in photos + sources.imagined for caption in photo.captions]
+        run = train.new_run(folder, config, captions, files, device)
+        save_untrained(run, sources.fingerprints())
     write_config(folder, config)
     return load_run(folder, str(device))
 
 
-def train_transformer(run: Run, sources: Sources, stage: str) -> None:
+def _train_stage(run: Run, sources: Sources, stage: str) -> None:
     examples = to_caption(run, sources)
     if stage in ("root", "trunk"):
         examples = examples.one_by_one()
     else:
-        times = [_times_read(photo) for photo in sources.real + sources.unseen]
+        times = [_COCO_SETS if photo.source == "coco" else 1 for photo in examples.photos]
         examples = examples.repeated(times)
     pictures = to_paint(run, sources)
     if stage in ("trunk", *BRANCHES):
         pictures = with_colour_lessons(run, pictures)
     val = train.tokenize(run, *extract(sources.val, run.config, run.device))
-    train.train_transformer(run, examples, val, to_paint=pictures)
+    train.train_transformer(run, {"i2t": examples, "t2i": pictures}, val)
 
 
-def _times_read(photo: Photo) -> int:
-    return _COCO_SETS if photo.source == "coco" else 1
-
-
-def grow(parent: Run, sources: Sources, stage: str, settings: dict[str, Any]) -> Run:
+def _grow(parent: Run, sources: Sources, stage: str, settings: dict[str, Any]) -> Run:
     """Train a stage from its parent's weights, in a folder beside it."""
     seed = parent.config.seed + 1  # or it would see its parent's first batches again
     config = replace(parent.config, init=str(parent.folder.absolute()), seed=seed, **settings)
     run = begin(parent.folder.with_name(stage), config, sources, parent.device)
-    train_transformer(run, sources, stage)
+    _train_stage(run, sources, stage)
     return run
 
 
-def train_transformers(root: Run, sources: Sources) -> None:
-    train_transformer(root, sources, "root")
-    trunk = grow(root, sources, "trunk", TRUNK)
+def _train_transformers(root: Run, sources: Sources) -> None:
+    _train_stage(root, sources, "root")
+    trunk = _grow(root, sources, "trunk", TRUNK)
     for stage, weight in BRANCHES.items():
-        branch = grow(trunk, sources, stage, BRANCH | {"unlikelihood": weight})
-        grow(branch, sources, f"{stage}-polished", POLISH)
+        branch = _grow(trunk, sources, stage, BRANCH | {"unlikelihood": weight})
+        _grow(branch, sources, f"{stage}-polished", POLISH)
 
 
-def export(out: Path) -> None:
-    """Each branch with the root's generator, in half precision."""
-    generator = load_run(out / "root", "cpu").generator
+def _export(out: Path) -> None:
+    """Each branch, with its polished Transformer and the root's generator.
+
+    The settings stay the branch's: they are of both directions, and suit fine-tuning.
+    """
     for name in BRANCHES:
-        run = load_run(out / f"{name}-polished", "cpu")
-        config = replace(read_config(out / name), init="")  # of both directions, to fine-tune with
-        run = replace(run, config=config, generator=generator)
-        save_run(run, out / "exported" / name, torch.float16)
+        destination = out / "exported" / name
+        run_folder.export(out / name, destination)
+        polished = out / f"{name}-polished" / "transformer.safetensors"
+        for weights in (polished, out / "root" / "generator.safetensors"):
+            write_tensors(destination / weights.name, read_tensors(weights, torch.float16))
 
 
 @command()
@@ -133,11 +140,12 @@ def main() -> None:
     sources = Sources.read(args.data)
     root = begin(args.out / "root", ROOT, sources, choose_device(args.device))
     if args.stage != "generator":
-        train_transformers(root, sources)
+        _train_transformers(root, sources)
     if args.stage != "transformers":
-        train.train_gan(root, to_paint(root, sources))
+        no_photos = train.tokenize(root, [], [])  # the Transformer may be too young for a figure
+        train.train_gan(root, to_paint(root, sources), val=no_photos)
     if not args.stage:
-        export(args.out)
+        _export(args.out)
 
 
 if __name__ == "__main__":

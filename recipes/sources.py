@@ -1,11 +1,15 @@
 """The shipped model's data: photos with their captions, and captions whose photos we lack."""
 
+import html
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from config import Config
-from data import Photo, load_dataset
+
+from data import load_dataset
+from support.fingerprints import of_captions, of_photos
+from support.readers.records import Photo
 
 _HELD_OUT = 200  # everyday photos with five captions, beside its own 60, to tune on
 _MOST_SETS = {"coco": None, "flickr30k": 6000}  # Flickr8k already has many photos of that kind
@@ -16,7 +20,7 @@ class Sources:
     flickr: list[Photo]
     everyday: list[Photo]
     val: list[Photo]
-    unseen: list[Photo]  # sets of captions alone; each one's `source` is the name of its file
+    imagined: list[Photo]  # sets of captions alone; each one's `source` is the name of its file
 
     @staticmethod
     def read(data: Path) -> "Sources":
@@ -25,14 +29,21 @@ class Sources:
         held_out = [photo for photo in everyday["train"] if len(photo.captions) > 1][:_HELD_OUT]
         rest = [photo for photo in everyday["train"] if photo not in held_out]
         val = [*held_out, *everyday["val"], *everyday["test"]]
-        unseen = []
+        imagined = []
         for name, most in _MOST_SETS.items():
-            unseen += _sets_without_photos(data / "captions" / f"{name}.jsonl")[:most]
-        return Sources(flickr["train"], rest, val, unseen)
+            imagined += _sets_without_photos(data / "captions" / f"{name}.jsonl")[:most]
+        return Sources(flickr["train"], rest, val, imagined)
 
     @property
     def real(self) -> list[Photo]:
         return self.flickr + self.everyday
+
+    def fingerprints(self) -> set[int]:
+        """Of all that is trained on, so that the photos that we lack are not scored either."""
+        seen = of_photos(self.real)
+        for photo in self.imagined:
+            seen |= of_captions(map(html.unescape, photo.captions))  # as a dataset's are read
+        return seen
 
 
 def _sets_without_photos(file: Path) -> list[Photo]:

@@ -8,11 +8,10 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 from tqdm import tqdm
-from transformers import AutoTokenizer, SiglipTextModel
 
-from console import mixed_precision
-from files import write_tensors
-from files.downloads import COMMITS
+from support.devices import mixed_precision
+from support.downloads import COMMITS
+from support.tensors import write_tensors
 
 _REPOSITORY = "google/siglip-base-patch16-224"
 _TOKENS = 64  # it was trained with this much padding, and any less ruins its vectors
@@ -42,6 +41,8 @@ def _read_cache() -> dict[str, Tensor]:
 
 @torch.inference_mode()
 def _fill_cache(texts: list[str]) -> None:
+    from transformers import AutoTokenizer, SiglipTextModel  # a slow import
+
     tokenizer = AutoTokenizer.from_pretrained(_REPOSITORY, revision=COMMITS[_REPOSITORY])
     tower = SiglipTextModel.from_pretrained(_REPOSITORY, revision=COMMITS[_REPOSITORY]).eval()
     for start in tqdm(range(0, len(texts), _SAVED), "text vectors"):

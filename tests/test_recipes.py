@@ -1,0 +1,167 @@
+"""recipes/, at a tiny size, with made-up text vectors. A first cell plays the pooled token."""
+
+import zlib
+from dataclasses import replace
+from pathlib import Path
+
+from config import Config
+
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+from data import load_dataset
+from extras import scenes
+from recipes import colours, examples, shipped
+from recipes.imagined import TextToPhoto
+from recipes.sources import Sources
+from run_folder import SHIPPED, load_run, read_config, seen_by
+from sample import caption, paint
+from support.fingerprints import unseen
+from support.readers.records import Photo
+from support.tensors import read_tensors
+
+NOISE = 0.1
+
+
+@pytest.fixture
+def sources(monkeypatch):
+    def made_up(texts):
+        seeds = [torch.Generator().manual_seed(zlib.crc32(text.encode())) for text in texts]
+        return torch.stack([torch.randn(128, generator=seed) for seed in seeds])
+
+    monkeypatch.setattr(examples, "text_vectors", made_up)
+    photos = [Photo(str(n), scenes.captions_of(n), path=scenes.scene_file(n)) for n in range(12)]
+    imagined = [Photo(str(n), ["a zebra grazes"] * 2, source="coco") for n in range(40)]
+    imagined.append(Photo("wordy", ["a zebra " * 8, "salt &amp; pepper " * 8]))
+    return Sources(photos[:4], photos[4:10], photos[10:], imagined)
+
+
+@pytest.fixture
+def config(tiny_run):
+    steps = {"steps": 0, "transformer_steps": 40, "gan_steps": 1}
+    return replace(read_config(tiny_run), unlikelihood=0.0, learning_rate=0.02, **steps)
+
+
+@pytest.fixture
+def root(config, sources):
+    return shipped.begin(Path("root"), config, sources, torch.device("cpu"))
+
+
+def pairs(count, turn):
+    """Photos that are a linear map of their texts' directions, with noise."""
+    texts = torch.randn(count, 12)
+    return texts, 5 + F.normalize(texts) @ turn + NOISE * torch.randn(count, 12)
+
+
+def test_the_map_finds_the_photos_of_texts_that_it_was_not_fitted_on():
+    turn = 2 * torch.eye(12) + torch.randn(12, 12)
+    mapping = TextToPhoto.fit(*pairs(400, turn))
+    texts, photos = pairs(200, turn)
+    assert float((mapping.expected(texts) - photos).std()) == pytest.approx(NOISE, rel=0.1)
+
+
+def test_imagined_features_scatter_as_new_photos_do_even_when_pairs_are_few():
+    turn = torch.randn(12, 12)
+    ratios = []
+    for _ in range(20):
+        mapping = TextToPhoto.fit(*pairs(24, turn))  # on these it would seem twice as good
+        texts, photos = pairs(500, turn)
+        noise = mapping.noise(500, torch.default_generator)
+        ratios.append(noise.std() / (photos - mapping.expected(texts)).std())
+    assert float(torch.stack(ratios).mean()) == pytest.approx(1, abs=0.2)
+
+
+def test_each_caption_keeps_its_photo_however_the_examples_are_arranged(root, sources):
+    def flat(arranged):
+        rows = zip(arranged.photo.tolist(), arranged.captions, strict=True)
+        return [(photo, ids) for photo, captions in rows for ids in captions]
+
+    sets = examples.to_caption(root, sources)
+    assert len(sets.captions) == 50  # the wordy one is left out
+    assert flat(sets.one_by_one()) == flat(sets)
+    assert {len(captions) for captions in sets.one_by_one().captions} == {1}
+    assert flat(sets.repeated([2] + [1] * 50)) == flat(sets)[:5] + flat(sets)
+
+
+def test_an_imagined_photo_is_new_each_time_and_has_no_cells_of_its_own(root, sources):
+    sets = examples.to_caption(root, sources)
+    real, imagined = (root.transformer.standardise(sets.image("i2t", [i] * 40)) for i in (0, 20))
+    assert imagined[:, 0].std(0).max() > 0
+    assert not imagined[:, 1:].any()
+    assert 0 < real[:, 1:].any(2).all(1).sum() < 40
+    assert sets.image("i2t", [20, 21]).equal(sets.image("i2t", [20, 21]))  # as a resume needs
+    assert not sets.image("i2t", [20, 21])[0].equal(sets.image("i2t", [20, 22])[0])
+
+
+def test_dye_changes_what_has_the_colour_and_keeps_its_shade():
+    picture = torch.full((3, 32, 32), 0.5)
+    picture[:, 4:16, 4:28] = torch.tensor([0.8, 0.1, 0.1])[:, None, None]
+    picture[:, 4:16, 4:16] *= 0.6
+    assert colours.standing_out(picture, "red") == 0.5
+    blue = colours.dyed(picture, "red", "blue")
+    assert (colours.standing_out(blue, "red"), colours.standing_out(blue, "blue")) == (0, 0.5)
+    assert blue[:, 16:].equal(picture[:, 16:])
+    torch.testing.assert_close(blue[:, 8, 8], 0.6 * blue[:, 8, 20])
+
+
+def test_painting_learns_from_mirror_images_and_from_dyed_copies(root, sources):
+    plain = examples.to_paint(root, sources)
+    taught = colours.with_colour_lessons(root, plain)
+    first = len(plain.files)  # a photo with something red, and after it its copies
+    said, mirrored, red, copy = (
+        root.vocabulary.decode(taught.captions[i][0]).split() for i in (0, 10, first, first + 1)
+    )
+    assert set(said) ^ set(mirrored) == {"left", "right"}
+    assert plain.image("gan", [10]).equal(plain.image("gan", [0]).flip(3))
+    assert [word for word, other in zip(red, copy, strict=True) if word != other] == ["red"]
+    assert taught.files[first] == taught.files[first + 1]
+    assert not taught.cells[first].equal(taught.cells[first + 1])
+    assert taught.cells[:first].equal(plain.cells)
+
+
+def test_the_recipe_exports_a_model_and_its_baseline(cli, capsys, config, sources, monkeypatch):
+    short = {"transformer_steps": 4, "learning_rate": 0.005}
+    polish = shipped.POLISH | {"transformer_steps": 2}
+    for name, value in {"ROOT": config, "TRUNK": short, "BRANCH": short, "POLISH": polish}.items():
+        monkeypatch.setattr(shipped, name, value)
+    monkeypatch.setattr(Sources, "read", lambda _: sources)
+    cli("recipes.shipped", "datasets", "--out", "out", "--device", "cpu")
+
+    model, baseline = (load_run(Path("out/exported", name), "cpu") for name in shipped.BRANCHES)
+    assert model.config.unlikelihood > baseline.config.unlikelihood == 0
+    assert not model.transformer.words.equal(baseline.transformer.words)
+    assert caption(baseline, sources.val[0].path, given=["a zebra [MASK]"]) == ["a zebra grazes"]
+    assert paint(model, "a red circle").size == (model.config.picture_size,) * 2
+    model.note_progress()
+    assert "unfinished" not in capsys.readouterr().err
+
+    # It has the last stage's weights, and still the first one's statistics.
+    stage_of = {"words": "model-polished", "lengths": "root", "standardise.mean": "root"}
+    for name, stage in stage_of.items():
+        saved = read_tensors(Path("out", stage, "transformer.safetensors"), torch.float16)
+        assert (model.transformer.state_dict()[name] == saved[name]).all(), name
+
+    found = replace(sources.val[0], captions=["A zebra " * 8, "salt & pepper " * 8])
+    assert unseen([*sources.real, found, *sources.val], seen_by(model.folder)) == sources.val
+
+
+def test_the_shipped_model_has_the_recipes_settings():
+    config = read_config(SHIPPED)
+    stages = shipped.TRUNK | shipped.BRANCH | {"unlikelihood": shipped.BRANCHES["model"]}
+    assert config == replace(shipped.ROOT, seed=config.seed, **stages)
+
+
+def test_the_shipped_models_know_what_they_trained_on(real_data):
+    flickr = load_dataset(Config(data=str(real_data / "flickr8k")))
+    coco = load_dataset(Config(data=str(real_data / "coco" / "dataset_coco.json")))
+    held_out = flickr["test"] + coco["train"] + coco["val"] + coco["test"]
+    Image.open(flickr["train"][0].path).resize((100, 80)).save("small.png")
+    resized = [replace(photo, name="small", path=Path("small.png")) for photo in flickr["train"]]
+    recaptioned = [replace(photo, captions=["a photo"]) for photo in flickr["train"]]
+
+    seen = seen_by(SHIPPED)
+    assert unseen(resized + recaptioned + held_out, seen) == held_out
+    assert seen_by(SHIPPED / "baseline") == seen
+    assert unseen(resized + held_out, seen_by(SHIPPED / "resnet")) == held_out
