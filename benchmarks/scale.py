@@ -6,84 +6,99 @@ python -m benchmarks.scale        needs 17 GB of free disk in the working direct
 import json
 import random
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 
+from config import CAPTIONS, CELLS, PRESETS
+
 import torch
-from safetensors.torch import save
 
 import train
 from benchmarks.common import header, peak_gigabytes, row, seconds
-from config import PRESETS
-from console import Parser
-from data import Photo, read_captions
+from data import Examples
 from features import kmeans
 from metrics import frechet_distance, score_captions
-from run_folder import load_run
+from support.console import Parser, command
+from support.readers.layouts import read_captions
+from support.tensors import write_tensors
 
-STEPS = 60
+_CONFIG = replace(PRESETS["laptop"], bert="random", transformer_steps=60)  # enough to time a step
+_GROWTH = 10  # times as many photos in the larger dataset
+_FEATURES = 2048  # of a cell, as a ResNet-50 gives
+_CLUSTERS = 64  # few, so that the time shows the points and not the centroids
+_COCO_PHOTOS = 123_000
+_CAPTION_WORDS = 11  # as in COCO's
+_VOCABULARY = 5000
+_PARETO = 0.3  # a heavy tail, as real words' frequencies have
 
 
-def sentences(count: int) -> list[str]:
-    return [
-        " ".join(f"w{int(random.paretovariate(0.3)) % 5000}" for _ in range(11))
-        for _ in range(count)
-    ]
+def _made_up_captions() -> list[str]:
+    def word() -> str:
+        return f"w{int(random.paretovariate(_PARETO)) % _VOCABULARY}"
+
+    return [" ".join(word() for _ in range(_CAPTION_WORDS)) for _ in range(CAPTIONS)]
 
 
-def measure(folder: Path, size: int) -> dict[str, float]:
-    config = replace(PRESETS["laptop"], bert="random", transformer_steps=STEPS)
-    photos = [Photo(str(number), sentences(5)) for number in range(size)]
-    files = [folder / f"{number}.safetensors" for number in range(size)]
+def _made_up_cache(folder: Path, photos: int) -> list[Path]:
+    files = [folder / f"{number}.safetensors" for number in range(photos)]
+    side = _CONFIG.picture_size
     for file in files:
-        if not file.exists():
-            pixels = torch.randint(256, (3, 64, 64), dtype=torch.uint8)
-            file.write_bytes(
-                save({"features": torch.rand(64, 2048, dtype=torch.half), "pixels": pixels})
-            )
-    run_folder, cpu = folder / f"run-{size}", torch.device("cpu")
-    times = {
-        "vocabulary and codebook": seconds(
-            lambda: train.start_run(run_folder, config, photos, files, cpu)
-        )
+        features = torch.rand(CELLS, _FEATURES, dtype=torch.half)
+        pixels = torch.randint(256, (3, side, side), dtype=torch.uint8)
+        write_tensors(file, {"features": features, "pixels": pixels}, durable=False)
+    return files
+
+
+def _measure(folder: Path, files: list[Path]) -> dict[str, float]:
+    sets = [_made_up_captions() for _ in files]
+    captions = [caption for each in sets for caption in each]
+    start = time.perf_counter()
+    run = train.new_run(folder, _CONFIG, captions, files, torch.device("cpu"))
+    preparing = time.perf_counter() - start
+
+    encoded = [[run.vocabulary.encode(caption) for caption in each] for each in sets]
+    cells = torch.randint(len(run.codebook.centroids), (len(files), CELLS))
+    examples = dict.fromkeys(("i2t", "t2i"), Examples([], files, encoded, cells))
+    no_photos = train.tokenize(run, [], [])
+    points = torch.rand(len(files), _FEATURES)
+    scored = sets[: len(files) // 6]
+    real, painted, _ = points.tensor_split(3)
+    work = {
+        "training steps": lambda: train.train_transformer(run, examples, no_photos),
+        "k-means on a point a photo": lambda: kmeans(points, _CLUSTERS),
+        "Div-n and CIDEr-D of a sixth of the photos": lambda: score_captions(scored, scored[::-1]),
+        "Frechet distance of a third of the photos": lambda: frechet_distance(real, painted),
     }
-    run = load_run(run_folder, "cpu")
-    captions = [[run.vocabulary.encode(text) for text in photo.captions] for photo in photos]
-    examples = train.Examples(
-        files, captions, torch.randint(len(run.codebook.centroids), (size, 64))
-    )
-    none = train.Examples([], [], torch.empty(0))
-    times[f"{STEPS} training steps"] = seconds(lambda: train.train_transformer(run, examples, none))
-    points, texts = torch.rand(size, 2048), [photo.captions for photo in photos[: size // 6]]
-    times["k-means on a point a photo"] = seconds(lambda: kmeans(points, 64))
-    times["Div-n and CIDEr-D of a sixth of the photos"] = seconds(
-        lambda: score_captions(texts, texts[::-1])
-    )
-    times["Frechet distance of a third of the photos"] = seconds(
-        lambda: frechet_distance(*points.chunk(3)[:2])
-    )
-    return times | {"peak memory, GB": peak_gigabytes()}
+    times = {name: seconds(each) for name, each in work.items()}
+    return {"vocabulary and codebook": preparing, **times, "peak memory, GB": peak_gigabytes()}
 
 
+def _write_annotations(file: Path) -> None:
+    numbers = range(_COCO_PHOTOS)
+    images = [{"id": n, "file_name": f"{n:012}.jpg"} for n in numbers]
+    annotations = [{"image_id": n, "caption": c} for n in numbers for c in _made_up_captions()]
+    file.write_text(json.dumps({"images": images, "annotations": annotations}))
+
+
+@command()
 def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("--photos", type=int, default=6000, help="the smaller size (default: 6000)")
     size = parser.parse_args().photos
     random.seed(0)
     with tempfile.TemporaryDirectory(dir=".") as scratch:
-        small, large = measure(Path(scratch), size), measure(Path(scratch), 10 * size)
-        header("seconds", f"{size:,} photos", f"{10 * size:,} photos", "ratio")
+        files = _made_up_cache(Path(scratch), _GROWTH * size)
+        small = _measure(Path(scratch, "small"), files[:size])
+        large = _measure(Path(scratch, "large"), files)
+        header("seconds", f"{size:,} photos", f"{len(files):,} photos", "ratio")
         for name in small:
             row(name, small[name], large[name], large[name] / small[name])
 
-        images = [{"id": id, "file_name": f"{id:012}.jpg"} for id in range(123_000)]
-        annotations = [
-            {"image_id": id, "caption": text} for id in range(123_000) for text in sentences(5)
-        ]
-        file = Path(scratch, "captions.json")
-        file.write_text(json.dumps({"images": images, "annotations": annotations}))
-        taken = seconds(lambda: read_captions(file))
-        print(f"\nAn annotation file of 123,000 photos loads in {taken:.1f} s.")
+        annotations = Path(scratch, "captions.json")
+        _write_annotations(annotations)
+        taken = seconds(lambda: read_captions(annotations))
+        print(f"\nAn annotation file of {_COCO_PHOTOS:,} photos loads in {taken:.1f} s.")
 
 
 if __name__ == "__main__":

@@ -5,16 +5,35 @@ python -m benchmarks.shipped --data coco/dataset_coco.json --tune-on everyday
 `--data` is scored whole, so it must be photos that the model has not trained on.
 """
 
-import evaluate
-from benchmarks.common import as_diverse, patched, result_table, tuned
-from benchmarks.departures import NO_WAITING
 from config import Config
-from console import Parser, command
+
+import evaluate
+from benchmarks.common import patched, result_table, tuned
 from data import load_dataset
-from run_folder import SHIPPED, load_run
+from run_folder import SHIPPED, Run, load_run
+from support.console import Parser, command
+from support.readers.records import Photo
 
 _KEYS = ("words", "div1", "div2", "cider_best", "cider_avg", "flawed")
 _PASSES = (4, 2, 1)
+_HOTTEST = 2.0  # no useful caption is sampled above this temperature
+_HALVINGS = 6  # of the range of temperatures, which finds one to within 0.03
+_NO_WAITING = {"sample.has_surer_rival": lambda _, __, masked: masked & ~masked}
+
+
+def _as_diverse(baseline: Run, method: Run, photos: list[Photo]) -> Run:
+    """The baseline, sampled at the temperature that gives it the method's Div-2 on `photos`."""
+    goal = evaluate.measure(method, photos).scores["div2"]
+    low = 0.0
+    high = _HOTTEST
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        sampled = tuned(baseline, caption_temperature=middle)
+        if evaluate.measure(sampled, photos).scores["div2"] < goal:
+            low = middle
+        else:
+            high = middle
+    return tuned(baseline, caption_temperature=round((low + high) / 2, 2))
 
 
 @command()
@@ -26,13 +45,13 @@ def main() -> None:
     photos = [photo for split in load_dataset(Config(data=args.data)).values() for photo in split]
     method = tuned(load_run(SHIPPED, args.device), task="i2t")
     baseline = tuned(load_run(SHIPPED / "baseline", args.device), task="i2t")
-    sampled = as_diverse(baseline, method, load_dataset(Config(data=args.tune_on))["val"])
+    sampled = _as_diverse(baseline, method, load_dataset(Config(data=args.tune_on))["val"])
 
     runs = {"pretrained": method, "pretrained/baseline": baseline}
     runs[f"the baseline at temperature {sampled.config.caption_temperature}"] = sampled
     runs |= {f"pretrained, {steps}-pass": tuned(method, caption_steps=steps) for steps in _PASSES}
     results = {name: evaluate.measure(run, photos) for name, run in runs.items()}
-    with patched(NO_WAITING):
+    with patched(_NO_WAITING):
         for name in ("pretrained", f"pretrained, {_PASSES[0]}-pass"):
             results[f"{name}, no rival waits"] = evaluate.measure(runs[name], photos)
     result_table(results, _KEYS)

@@ -10,179 +10,178 @@ import sys
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+from config import CELLS, PAD, PRESETS, Config
 
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 from sklearn.cluster import KMeans
+from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision.transforms.functional import to_tensor
 
 import sample
 import train
-from benchmarks.common import ROOT, header, peak_gigabytes, row, seconds, tuned
-from borrowed.siglip import VisionTransformer
-from config import CAPTIONS, CELLS, MASK, PAD, PRESETS, Config
-from console import Parser
-from data import Photo, load_dataset, read_captions
-from features import cached, extract, kmeans, nearest
-from files import open_photo, to_pixels
+from benchmarks.common import header, peak_gigabytes, row, seconds, tuned
+from data import load_dataset
+from extras.siglip import VisionTransformer
+from features import extract, kmeans, nearest
 from metrics import score_captions
-from older.transformer import Transformer
+from model import Transformer
 from run_folder import Run, load_run
+from support.cache import cached
+from support.console import Parser, command
+from support.devices import mixed_precision
+from support.readers.layouts import read_captions
+from support.readers.records import Photo
 
 _QUICK_STEPS = 4  # the paper's real-time setting
-_PLAIN_BATCH = 8
-_FOLDER = 400  # photos
-_CLUSTERED = 100_000  # cells
+_REPEATS = 21  # of work that takes a moment, for a steady median ...
+_FEW_REPEATS = 7  # ... and of work that takes a second
+_FOLDER = 400  # photos, so that start-up is a small part
+_PLAIN_BATCH = 8  # photos; more leave a CPU's cache
+_MATRIX_SIDE = 2048  # large enough to multiply at the machine's full rate
+_CLUSTERED = 100_000  # cells: about what a run of 2,048 visual tokens clusters
+_CLUSTERS = 256  # with which the rival takes a minute
+_ITERATIONS = 20  # of k-means, as the authors'
 
 
-def compare(
+def _report(
     work: str, ours: float, rival: str, theirs: float, who: int = resource.RUSAGE_SELF
 ) -> None:
-    row(
-        work,
-        f"{ours:.3g} s",
-        rival,
-        f"{theirs:.3g} s",
-        f"{theirs / ours:.2f}×",
-        f"{peak_gigabytes(who):.1f} GB",
-    )
+    memory = f"{peak_gigabytes(who):.1f} GB"
+    row(work, f"{ours:.3g} s", rival, f"{theirs:.3g} s", f"{theirs / ours:.2f}×", memory)
 
 
 @torch.inference_mode()
-def autoregressive(model: Transformer, photo: torch.Tensor, lengths: list[int]) -> None:
-    """One word a pass, with a key-value cache. Random weights take as long as any."""
-    x = photo
-    cache = [None] * len(model.blocks)
-    for place in (place for length in lengths for place in range(length)):
+def _autoregressive(model: Transformer, features: Tensor, tokens: int) -> None:
+    """The same blocks, a word a pass, with a key-value cache. Only its time means anything."""
+    x = model.embed_features(features)
+    cache: list[Tensor | None] = [None] * len(model.blocks)
+    for _ in range(tokens):
         x = model.norm_in(x)
+        block: Any
         for layer, block in enumerate(model.blocks):
-            x, cache[layer] = block(x, torch.zeros(()), cache[layer])
-        word = torch.addmm(model.word_bias, model.norm_out(x[:, -1]), model.words.T).argmax(1)
-        x = (model.words[word] + model.position[place])[:, None]
+            qkv = block.qkv(block.norm1(x)).unflatten(2, (3, block.heads, -1))
+            qkv = qkv.permute(2, 0, 3, 1, 4)  # (3, B, heads, T, D / heads)
+            past = cache[layer]
+            cache[layer] = key_value = qkv[1:] if past is None else torch.cat([past, qkv[1:]], 3)
+            attended = F.scaled_dot_product_attention(qkv[0], *key_value)
+            x = x + block.mix(attended.transpose(1, 2).flatten(2))
+            x = x + block.down(F.gelu(block.up(block.norm2(x))))
+        logits = F.linear(model.norm_out(x[:, -1:]), model.words, model.word_bias)
+        x = model.words[logits.argmax(2)]
 
 
-def decoding(run: Run, photo: Photo) -> None:
-    pixels = to_pixels(open_photo(photo.path), run.config.side)[None]
-    features = run.backbone.grid(pixels).float()
-    masks = torch.full((1, CAPTIONS, run.config.length), MASK)
-
-    def write(steps: int) -> torch.Tensor:
-        return sample.write(tuned(run, caption_steps=steps), features, masks[:, :0], masks, seed=0)
-
+def _decoding(run: Run, file: Path) -> None:
+    features = cached([file], "features")
+    quick = tuned(run, caption_steps=_QUICK_STEPS)
+    authors = tuned(run, caption_steps=PRESETS["paper"].caption_steps)
     work = f"five captions, at {_QUICK_STEPS} passes"
-    ours = seconds(lambda: write(_QUICK_STEPS), 21)
-    theirs = seconds(lambda: write(PRESETS["paper"].caption_steps), 7)
-    compare(work, ours, "the authors' 100 passes", theirs)
+    ours = seconds(lambda: sample.write_captions(quick, features), _REPEATS)
+    theirs = seconds(lambda: sample.write_captions(authors, features), _FEW_REPEATS)
+    _report(work, ours, "the authors' 100 passes", theirs)
 
-    words = run.transformer.words.detach()
-    rival = Transformer(run.config, words, run.transformer.codes, features.shape[2]).eval()
-    tokens = torch.randn(1, 1 + run.config.seen_cells, run.config.width)
-    lengths = (1 + (write(_QUICK_STEPS)[0, :, -1] != PAD).sum(1)).tolist()  # each has an end
-    theirs = seconds(lambda: autoregressive(rival, tokens, lengths), 21)
-    compare(work, ours, f"an autoregressive decoder, {sum(lengths)} tokens", theirs)
-
-    ours = seconds(lambda: sample.paint(run, photo.captions[:CAPTIONS]), 21)
-    theirs = seconds(lambda: run.backbone.grid(pixels), 21)
-    compare("one painting", ours, "one backbone pass", theirs)
+    written = sample.write_captions(quick, features)[0, :, 0, -1]  # (N, L)
+    tokens = int((written != PAD).sum()) + len(written)  # each caption also has an end
+    theirs = seconds(lambda: _autoregressive(run.transformer, features, tokens), _REPEATS)
+    _report(work, ours, f"an autoregressive decoder, {tokens} tokens", theirs)
 
 
-def folder(photos: list[Photo]) -> None:
-    @torch.inference_mode()
-    def plain_loop() -> None:
-        """The shipped model's backbone alone, in float32. Random weights take as long as any."""
-        network = VisionTransformer().eval()
-        for start in range(0, len(photos), _PLAIN_BATCH):
-            batch = photos[start : start + _PLAIN_BATCH]
-            images = [Image.open(photo.path).convert("RGB").resize((224, 224)) for photo in batch]
-            network(torch.stack([to_tensor(image) for image in images]))
+@torch.inference_mode()
+def _backbone_loop(photos: list[Photo], side: int) -> None:
+    """The shipped model's backbone alone, in float32. Random weights take as long as any."""
+    network = VisionTransformer().eval()
+    for start in range(0, len(photos), _PLAIN_BATCH):
+        batch = photos[start : start + _PLAIN_BATCH]
+        images = [Image.open(photo.path).convert("RGB").resize((side, side)) for photo in batch]
+        network(torch.stack([to_tensor(image) for image in images]))
 
-    command = [sys.executable, str(ROOT / "sample.py"), "--device", "cpu", "--image"]
-    command += [str(photo.path) for photo in photos]
+
+def _folder(run: Run, photos: list[Photo]) -> None:
+    line = [sys.executable, sample.__file__, "--device", "cpu", "--image"]
+    line += [str(photo.path) for photo in photos]
     rival = "a float32 loop over the backbone alone"
-    theirs = seconds(plain_loop)
+    theirs = seconds(lambda: _backbone_loop(photos, run.config.side))
     for flags in ([], ["--steps", str(_QUICK_STEPS)]):
-        ours = seconds(partial(subprocess.run, command + flags, check=True, capture_output=True))
+        ours = seconds(partial(subprocess.run, line + flags, check=True, capture_output=True))
         work = f"`{' '.join(['sample.py', *flags])}` on {len(photos)} photos, with start-up"
-        compare(work, ours, rival, theirs, resource.RUSAGE_CHILDREN)
+        _report(work, ours, rival, theirs, resource.RUSAGE_CHILDREN)
 
 
-def training_step(run: Run, photos: list[Photo], files: list[Path]) -> None:
-    captions = [[run.vocabulary.encode(text) for text in photo.captions] for photo in photos]
-    examples = train.Examples(files, captions, torch.empty(0))
+def _training_step(run: Run, photos: list[Photo], files: list[Path]) -> None:
+    config = run.config
+    examples = train.tokenize(run, photos[: config.batch_size], files[: config.batch_size])
+    indices = list(range(len(examples.files)))
     model = deepcopy(run.transformer).train()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
     def step() -> None:
         torch.manual_seed(0)
-        losses = train.task_losses(model, run, examples, list(range(run.config.batch_size)), "i2t")
+        text = examples.text(indices, config.length)
+        losses = train.task_losses(model, "i2t", examples.image("i2t", indices), text, config)
         (losses["caption"] + losses["unlikelihood"]).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm=1.0)
         optimizer.step()
         optimizer.zero_grad()
 
     with FlopCounterMode(display=False) as counter:
         step()
-    side = 2048
-    with train.mixed_precision(run.device):
-        square = torch.randn(side, side) @ torch.eye(side)  # in the type that training uses
-    rate = 2 * side**3 / seconds(lambda: square @ square, 7)
+    with mixed_precision(run.device):  # a product comes out in the type that training uses
+        square = torch.randn(_MATRIX_SIDE, _MATRIX_SIDE) @ torch.eye(_MATRIX_SIDE)
+    rate = 2 * _MATRIX_SIDE**3 / seconds(lambda: square @ square, _FEW_REPEATS)
     rival = f"its multiplications at the machine's {rate / 1e9:.0f} GFLOPS in {square.dtype}"
-    compare("a training step", seconds(step, 21), rival, counter.get_total_flops() / rate)
+    _report("a training step", seconds(step, _REPEATS), rival, counter.get_total_flops() / rate)
 
 
-def clustering(files: list[Path], clusters: int = 256) -> None:
+def _cider(captions: Path, references: Path) -> None:
+    results = {photo.id: photo.captions for photo in read_captions(captions)}
+    human = {photo.id: photo.captions for photo in read_captions(references)}
+
+    def tokenized(sets: dict[str, list[str]]) -> dict:
+        records = {id: [{"caption": text} for text in sets[id]] for id in results}
+        return PTBTokenizer().tokenize(records)
+
+    ours = seconds(lambda: score_captions(list(results.values()), [human[id] for id in results]))
+    theirs = seconds(lambda: Cider().compute_score(tokenized(human), tokenized(results)))
+    work = f"CIDEr-D of {len(results):,} captions"
+    _report(work, ours, "pycocoevalcap, with its tokenizer", theirs)
+
+
+def _clustering(files: list[Path]) -> None:
     points = torch.cat([cached([file], "features")[0, -CELLS:] for file in files])[:_CLUSTERED]
     found = []
-    peer = KMeans(clusters, n_init=1, max_iter=20, random_state=0)
-    ours = seconds(lambda: found.append(kmeans(points, clusters)))
+    peer = KMeans(_CLUSTERS, n_init=1, max_iter=_ITERATIONS, random_state=0)
+    ours = seconds(lambda: found.append(kmeans(points, _CLUSTERS, _ITERATIONS)))
     theirs = seconds(lambda: peer.fit(points.numpy()))
-    inertia = nearest(points, found[0])[1].sum() / peer.inertia_
-    work = f"k-means, {len(points):,} features, {clusters} clusters"
-    compare(work, ours, f"scikit-learn (our inertia is {inertia:.3f} of its)", theirs)
+    _, distances = nearest(points, found[0])
+    inertia = distances.sum() / peer.inertia_
+    work = f"k-means, {len(points):,} features, {_CLUSTERS} clusters"
+    _report(work, ours, f"scikit-learn (our inertia is {inertia:.3f} of its)", theirs)
 
 
-def cider(captions: Path, references: Path) -> None:
-    ours = {photo.id: photo.captions for photo in read_captions(captions)}
-    theirs = {photo.id: photo.captions for photo in read_captions(references) if photo.id in ours}
-
-    def peer() -> None:
-        sets = (
-            {id: [{"caption": text} for text in each[id]] for id in ours} for each in (theirs, ours)
-        )
-        Cider().compute_score(*map(PTBTokenizer().tokenize, sets))
-
-    taken = seconds(lambda: score_captions(list(ours.values()), [theirs[id] for id in ours]))
-    compare(
-        f"CIDEr-D of {len(ours):,} captions",
-        taken,
-        "pycocoevalcap, with its tokenizer",
-        seconds(peer),
-    )
-
-
+@command()
 def main() -> None:
     parser = Parser(__doc__)
-    parser.add_argument("--data", required=True, help="a dataset's folder")
-    parser.add_argument(
-        "--captions", type=Path, required=True, help="a system's captions, in COCO's results format"
-    )
-    parser.add_argument(
-        "--references", type=Path, required=True, help="their references, as COCO annotations"
-    )
+    add = partial(parser.add_argument, required=True)
+    add("--data", help="a dataset's folder")
+    add("--captions", type=Path, help="a system's captions, in COCO's results format")
+    add("--references", type=Path, help="their references, as COCO annotations")
     args = parser.parse_args()
     run = load_run(device="cpu")
     dataset = load_dataset(Config(data=args.data, limit=_CLUSTERED // CELLS + 1))
     photos, files = extract(dataset["train"], run.config, run.device)
     print(f"{torch.get_num_threads()} threads on {os.cpu_count()} cores")
     header("work", "takes", "beside", "takes", "our speed", "peak memory so far")
-    decoding(run, photos[0])
-    folder(photos[:_FOLDER])
-    training_step(run, photos, files)
-    cider(args.captions, args.references)
-    clustering(files)
+    _decoding(run, files[0])
+    _folder(run, photos[:_FOLDER])
+    _training_step(run, photos, files)
+    _cider(args.captions, args.references)
+    _clustering(files)
 
 
 if __name__ == "__main__":
