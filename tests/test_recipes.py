@@ -1,6 +1,7 @@
 """recipes/, at a tiny size, with made-up text vectors. A first cell plays the pooled token."""
 
 import zlib
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,8 +10,10 @@ from config import Config
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import tuned
 from PIL import Image
 
+import train
 from data import load_dataset
 from extras import scenes
 from recipes import colours, examples, shipped
@@ -165,3 +168,85 @@ def test_the_shipped_models_know_what_they_trained_on(real_data):
     assert unseen(resized + recaptioned + held_out, seen) == held_out
     assert seen_by(SHIPPED / "baseline") == seen
     assert unseen(resized + held_out, seen_by(SHIPPED / "resnet")) == held_out
+
+
+# What one step of train.py's loops does to the weights
+
+
+@pytest.fixture
+def fit(root, sources):
+    """Train a copy of the root for some steps, each time in a new folder."""
+    photos = examples.to_paint(root, sources)
+    folders = map(Path, "abc")
+
+    def run(loop=train.train_transformer, **settings):
+        copy = replace(deepcopy(tuned(root, **settings)), folder=next(folders))
+        given = photos if loop is train.train_gan else {"i2t": photos, "t2i": photos}
+        loop(copy, given, train.tokenize(root, [], []))
+        return copy
+
+    return run
+
+
+@pytest.fixture
+def gradients(monkeypatch):
+    """What each step of AdamW is given, as one vector."""
+    seen = []
+
+    def step(optimizer):
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        seen.append(torch.cat([p.grad.flatten() for p in parameters if p.grad is not None]))
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", step)
+    return seen
+
+
+def test_the_loss_is_likelihood_plus_alpha_times_unlikelihood(fit, gradients, monkeypatch):
+    monkeypatch.setattr(train, "_MAX_GRADIENT_NORM", 1e9)
+    for alpha in (0.0, 1.0, 3.0):
+        fit(transformer_steps=1, unlikelihood=alpha)
+    none, once, thrice = gradients
+    assert (once - none).norm() > 0.01 * none.norm()
+    torch.testing.assert_close(thrice - none, 3 * (once - none), atol=0.03, rtol=0.03)
+
+
+def test_a_step_takes_its_batches_mean_gradient_clipped_to_norm_one(fit, gradients, monkeypatch):
+    sizes = iter([0.1, 0.3, 0.5, 0.9, 50, 50])
+    pull = lambda model, *_: {"loss": next(sizes) * model.word_bias[0]}  # noqa: E731
+    monkeypatch.setattr(train, "task_losses", pull)
+    fit(transformer_steps=3, accumulate=2, optimizer="adamw")
+    assert [gradient.sum().item() for gradient in gradients] == pytest.approx([0.2, 0.7, 1])
+
+
+@pytest.mark.parametrize("kind", ["adamw", "muon"])
+def test_two_steps_move_every_weight_and_decay_shrinks_only_matrices(root, fit, kind):
+    model = fit(paint_every=2, transformer_steps=2, optimizer=kind).transformer
+    before = deepcopy(model)
+    for name, parameter in model.named_parameters():
+        assert not parameter.equal(root.transformer.get_parameter(name)), name
+        parameter.grad = torch.zeros_like(parameter)
+    optimizers = train.make_optimizers(model, Config(optimizer=kind, weight_decay=10.0))
+    for optimizer in optimizers.values():
+        for group in optimizer.param_groups:
+            group["lr"] = 0.01
+        optimizer.step()
+    torch.testing.assert_close(model.blocks[0].up.weight, 0.9 * before.blocks[0].up.weight)
+    assert model.words.equal(before.words) and model.norm_in.weight.equal(before.norm_in.weight)
+
+
+@pytest.mark.parametrize(("step", "ratio"), [(0, 1), (20, 0.5), (180, 0.1), (10**6, 0.002)])
+def test_the_ema_moves_less_and_less_of_the_way_to_the_new_weights(step, ratio):
+    ema, model = (torch.nn.PReLU(init=weight) for weight in (0.0, 1.0))
+    train.update_ema(ema, model, step)
+    assert (ema.weight.item(), model.weight.item()) == pytest.approx((ratio, 1))
+
+
+def test_sampling_gets_the_ema_and_the_discriminator_waits_for_the_warm_up(root, fit):
+    root.generator = fit(train.train_gan).generator
+    folder = fit(train.train_gan, gan_steps=4, gan_warmup=0.5).folder
+    before = root.generator.read[0].weight
+    saved = read_tensors(folder / "generator.safetensors")["read.0.weight"]
+    latest = read_tensors(folder / "generator.checkpoint.safetensors")["g/0/read.0.weight"]
+    assert 0 < (saved - latest).norm() < 0.2 * (before - latest).norm()
+    log = (folder / "generator.log.jsonl").read_text().splitlines()
+    assert ["d_hinge" in line for line in log] == [False, False, True, True]
