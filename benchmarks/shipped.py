@@ -8,7 +8,7 @@ python -m benchmarks.shipped --data coco/dataset_coco.json --tune-on everyday
 from config import Config
 
 import evaluate
-from benchmarks.common import patched, result_table, tuned
+from benchmarks.common import NO_WAITING, patched, result_table, tuned
 from data import load_dataset
 from run_folder import SHIPPED, Run, load_run
 from support.console import Parser, command
@@ -18,7 +18,6 @@ _KEYS = ("words", "div1", "div2", "cider_best", "cider_avg", "flawed")
 _PASSES = (4, 2, 1)
 _HOTTEST = 2.0  # no useful caption is sampled above this temperature
 _HALVINGS = 6  # of the range of temperatures, which finds one to within 0.03
-_NO_WAITING = {"sample.has_surer_rival": lambda _, __, masked: masked & ~masked}
 
 
 def _as_diverse(baseline: Run, method: Run, photos: list[Photo]) -> Run:
@@ -50,11 +49,11 @@ def main() -> None:
     runs = {"pretrained": method, "pretrained/baseline": baseline}
     runs[f"the baseline at temperature {sampled.config.caption_temperature}"] = sampled
     runs |= {f"pretrained, {steps}-pass": tuned(method, caption_steps=steps) for steps in _PASSES}
-    results = {name: evaluate.measure(run, photos) for name, run in runs.items()}
-    with patched(_NO_WAITING):
+    results = {name: [evaluate.measure(run, photos)] for name, run in runs.items()}
+    with patched(NO_WAITING):
         for name in ("pretrained", f"pretrained, {_PASSES[0]}-pass"):
-            results[f"{name}, no rival waits"] = evaluate.measure(runs[name], photos)
-    result_table(results, _KEYS)
+            results[f"{name}, no rival waits"] = [evaluate.measure(runs[name], photos)]
+    result_table({name: [result] for name, result in results.items()}, _KEYS)
 
 
 if __name__ == "__main__":
