@@ -53,7 +53,7 @@ def main() -> None:
     with patched(NO_WAITING):
         for name in ("pretrained", f"pretrained, {_PASSES[0]}-pass"):
             results[f"{name}, no rival waits"] = [evaluate.measure(runs[name], photos)]
-    result_table({name: [result] for name, result in results.items()}, _KEYS)
+    result_table(results, _KEYS)
 
 
 if __name__ == "__main__":
