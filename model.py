@@ -140,7 +140,6 @@ class Block(nn.Module):
         self.up = nn.Linear(width, _MLP_RATIO * width)
         self.down = nn.Linear(_MLP_RATIO * width, width)
         self.dropout = nn.Dropout(config.dropout)
-        self.softmax = nn.Softmax(dim=3)  # a module, so that a hook can read the attention
         self.nearness = RelativePositionBias(config.heads)  # not in the paper
 
     def forward(self, x: Tensor, attention_mask: Tensor) -> Tensor:
@@ -151,7 +150,7 @@ class Block(nn.Module):
         # softmax(Q K' / sqrt(d)) V
         scores = (query / math.sqrt(key.shape[3])) @ key.mT  # (B, heads, T, T)
         bias = self.nearness(x.shape[1]).to(scores.dtype) + attention_mask.to(scores.dtype)
-        attended = self.softmax(scores + bias) @ value
+        attended = (scores + bias).softmax(3) @ value
         x = x + self.dropout(self.mix(attended.transpose(1, 2).flatten(2)))
 
         hidden = F.gelu(self.up(self.norm2(x)))

@@ -3,7 +3,7 @@
 import resource
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -23,7 +23,9 @@ from support.flags import add_settings, given_settings
 from support.readers.records import Photo
 from support.tables import LABELS
 
-Row = tuple[dict[str, Any], dict[str, Any]]  # what is patched, and which settings change
+Row = tuple[dict[str, Any], tuple]  # what is patched, and the flags that train.py gets
+NO_WAITING = {"sample.has_surer_rival": lambda _, __, masked: masked & ~masked}
+SEEDS = (0, 1, 2)
 _GIGABYTE = 2**30 if sys.platform == "darwin" else 2**20  # in the unit of the system's ru_maxrss
 
 
@@ -40,6 +42,18 @@ def trained(folder: Path, *flags: object) -> Run:
     with patch("sys.argv", command), redirect_stdout(sys.stderr):  # which keeps the tables clean
         train.main()
     return load_run(folder, "cpu")
+
+
+def trained_transformer(folder: Path, lender: Run, *flags: object) -> Run:
+    """The Transformer alone. It borrows the visual tokens and the generator of `lender`."""
+    skipped = {name: lambda *_: None for name in ("train.train_gan", "evaluate.report")}
+    with patched(skipped | {"features.Codebook.fit": lambda *_: lender.codebook}):
+        return replace(trained(folder, *flags), generator=lender.generator)
+
+
+def scenes_runs(out: Path, seeds: Iterable[int] = SEEDS) -> list[Run]:
+    """The README's run, for each seed."""
+    return [trained(out / "both" / str(seed), "--task", "both", "--seed", seed) for seed in seeds]
 
 
 def _require_same_settings(folder: Path, arguments: list[str]) -> None:
@@ -76,12 +90,12 @@ def tuned(run: Run, **settings: Any) -> Run:
 
 def score_table(runs: dict[str, Run], photos: list[Photo], keys: tuple[str, ...]) -> None:
     """A row for each run, as evaluate.py scores it."""
-    result_table({name: evaluate.measure(run, photos) for name, run in runs.items()}, keys)
+    result_table({name: [evaluate.measure(run, photos)] for name, run in runs.items()}, keys)
 
 
-def result_table(results: dict[str, Result], keys: tuple[str, ...]) -> None:
-    """± is half of the 95% interval of a score's difference from the first row."""
-    records = compare([(name, [result]) for name, result in results.items()])
+def result_table(results: dict[str, list[Result]], keys: tuple[str, ...]) -> None:
+    """A row for each name's seeds. ± is half the 95% interval of its difference from the first."""
+    records = compare(list(results.items()))
     header(f"{records[0]['images']} photos", *(LABELS[key] for key in keys))
     for record in records:
         row(record["run"], *(_cell(record, key) if key in record else "" for key in keys))

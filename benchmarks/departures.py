@@ -1,43 +1,43 @@
 """What each departure from the paper buys: the scenes' run, with one of them taken out at a time.
 
-python -m benchmarks.departures                  every row
+python -m benchmarks.departures                  every row, over three seeds
 python -m benchmarks.departures length Muon      the rows whose names have these words
-python -m benchmarks.departures --data flickr8k  those that only photos can show
+python -m benchmarks.departures --data flickr8k  those that only photos can show, with one seed
 
-Each row patches the course for as long as it trains and scores, as a student would edit it.
+Each row patches the scripts for as long as it trains and scores, as a student would edit them.
 painters.py does the same for paintings of photos.
 """
 
-import os
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import torch
-from torch import Tensor
+from config import CAPTIONS, PRESETS
 
 import evaluate
-from benchmarks.common import Row, header, patched, row, trained, trained_transformer, tuned
-from config import CAPTIONS, PAD, PRESETS, SPECIAL
-from console import Parser, choose_device, command
-from data import load_dataset
-from decode import DRAFTS
-from features import extract
-from older import training as older
+from benchmarks.common import (
+    NO_WAITING,
+    SEEDS,
+    Row,
+    header,
+    patched,
+    result_table,
+    row,
+    scenes_runs,
+    trained,
+    trained_transformer,
+    tuned,
+)
+from data import Vocabulary, load_dataset
 from run_folder import Run
-from scenes import make_scene
-from text import Vocabulary
+from sample import length_candidates
+from support.console import Parser, command
 
 _FILLER = "end"  # a word of no scene
-_SHORT_RUN = replace(
-    PRESETS["laptop"],
-    task="i2t",
-    backbone="siglip",
-    limit=2000,
-    transformer_steps=800,
-    feature_dropout=0.5,  # which the presets leave off, since its row shows no gain
-    clusters=16,  # captioning does not use them
+_SHORT_RUN = (
+    *("--task", "i2t", "--backbone", "siglip", "--limit", 2000, "--transformer-steps", 800),
+    *("--feature-dropout", 0.5),  # which the presets leave off, since its row shows no gain
+    *("--clusters", 16),  # captioning does not use them
 )
 _SCORED = 400  # validation photos
 
@@ -48,90 +48,73 @@ def _padding_predicted() -> dict[str, Any]:
     extended = Vocabulary.extended
     decode = Vocabulary.decode
     length = PRESETS["scenes"].length
-    return {
-        "text.Vocabulary.extended": lambda v, texts, n: extended(v, [*texts, _FILLER], n),
-        "text.Vocabulary.encode": lambda v, text: encode(v, text + f" {_FILLER}" * length)[:length],
-        "text.Vocabulary.decode": lambda v, ids: decode(v, ids).partition(f" {_FILLER}")[0],
-        "decode.at_likely_lengths": lambda start, *_: start[:, None].repeat(1, DRAFTS, 1),
+    return _AT_ONE_LENGTH | {
+        "data.Vocabulary.extended": lambda v, texts, n: extended(v, [*texts, _FILLER], n),
+        "data.Vocabulary.encode": lambda v, text: encode(v, text + f" {_FILLER}" * length)[:length],
+        "data.Vocabulary.decode": lambda v, ids: decode(v, ids).partition(f" {_FILLER}")[0],
     }
 
 
-def _at_one_length(start: Tensor, lengths: Tensor, _: Tensor) -> Tensor:
-    drafts = start[:, None].repeat(1, DRAFTS, 1)
-    drafts[:, :, lengths[0] :] = PAD
-    return drafts
-
-
-def _is_word_or_piece(vocabulary: Vocabulary) -> Tensor:
-    return torch.arange(len(vocabulary.tokens)) >= len(SPECIAL)
-
-
+_AT_ONE_LENGTH = {
+    "sample.length_candidates": lambda start, lengths, avoided: length_candidates(
+        start, lengths[:1].expand_as(lengths), avoided
+    )
+}
 _ON_SCENES: dict[str, Row] = {
-    "the length first": (_padding_predicted(), {}),
-    "a caption's sum": ({"model.caption_sums": lambda *_: 0}, {}),
-    "standardised features": ({"model.Standardise.forward": lambda _, x: x}, {}),
-    "a coarser grid": ({}, {"seen_cells": 64}),
-    "half of the steps with no history": ({"model.NO_HISTORY": 1 / CAPTIONS}, {}),
-    "Muon": ({}, {"optimizer": "adamw"}),
+    "the length first": (_padding_predicted(), ()),
+    "a caption's sum": ({"model.caption_sums": lambda *_: 0}, ()),
+    "standardised features": ({"model.Standardise.forward": lambda _, x: x}, ()),
+    "a coarser grid": ({}, ("--seen-cells", 64)),
+    "half of the steps with no history": ({"model._NO_HISTORY": 1 / CAPTIONS}, ()),
+    "Muon": ({}, ("--optimizer", "adamw")),
 }
-_PIECES = {"train.learn_words": older.learn_words, "text.Vocabulary.is_word": _is_word_or_piece}
 _ON_PHOTOS: dict[str, Row] = {
-    "feature dropout": ({}, {"feature_dropout": 0.0}),
-    "a liking for near tokens": ({"model.Nearness.forward": lambda *_: 0}, {}),
-    "whole words": (_PIECES, {}),
-    "cells but for their mean": ({}, {"seen_cells": 1}),
+    "feature dropout": ({}, ("--feature-dropout", 0)),
+    "a position bias": ({"model._BIAS_GAIN": 0}, ()),
+    "cells but for their mean": ({}, ("--seen-cells", 1)),
 }
-NO_WAITING = {"decode.has_surer_rival": lambda _, __, masked: masked & ~masked}
-_IN_DECODING: dict[str, dict[str, Any]] = {
-    "nothing": {},
-    "three lengths": {"decode.at_likely_lengths": _at_one_length},
-    "rivals waiting": NO_WAITING,
-}
-_IN_PAINTING: dict[str, Row] = {
+_IN_CAPTIONING = {"nothing": {}, "three lengths": _AT_ONE_LENGTH, "rivals waiting": NO_WAITING}
+_IN_PAINTING: dict[str, tuple[dict, dict]] = {  # what is patched, and which settings change
     "nothing": ({}, {}),
-    "a slow start": ({"decode.SLOW_START": 1}, {}),
-    "a sampled order": ({"decode.CHOICE_NOISE": 0}, {}),
+    "a slow start": ({"sample._SLOW_START": 1}, {}),
+    "a sampled order": ({"sample._CHOICE_NOISE": 0}, {}),
     "sampling": ({}, {"paint_temperature": 0.0}),
     "guidance": ({}, {"guidance": 0.0}),
 }
 
 
-def _score_scenes(name: str, run: Run) -> None:
-    photos, files = extract(load_dataset(run.config)["test"], run.config, run.device)
-    scenes = [make_scene(int(photo.name)) for photo in photos]
-    written = list(zip(scenes, evaluate.caption_all(run, files), strict=True))
-    painted = zip(scenes, evaluate.paint_all(run, photos, CAPTIONS) / 255, strict=True)
-    true = fmean(scene.is_true(text) for scene, five in written for text in five)
-    named = fmean(scene.objects_named(five) for scene, five in written)
-    shown = fmean(scene.objects_shown(picture) for scene, picture in painted)
-    row(name, 100 * true, f"{named:.2f}", 100 * shown)
+def _folder(out: Path, name: str) -> Path:
+    return out / "without" / name.replace(" ", "-").replace("'", "")
 
 
 def _on_scenes(out: Path, words: list[str]) -> None:
-    run = trained(out / "scenes", "--task", "both")
-    header("without", "true captions", "objects named", "objects painted")
-    _score_scenes("nothing", run)
-    same_tokens = {"features.Codebook.fit": lambda *_: run.codebook}  # and so the same generator
-    for name, (changes, settings) in _ON_SCENES.items():
-        if not words or any(word in name for word in words):
-            config = replace(run.config, **settings)
-            with patched(changes | same_tokens):
-                other = trained_transformer(out / "without", name, config, run.device)
-                _score_scenes(name, replace(other, generator=run.generator))
-    if not words or "pixels" in words:
-        other = trained(out / "without" / "pixels", "--task", "both", "--pixel-weight", 0)
-        _score_scenes("pixels in the visual tokens", other)
-    if not words or "painting" in words:
-        _score_painting(run)
+    def is_wanted(name: str) -> bool:
+        return not words or any(word in name for word in words)
 
+    runs = scenes_runs(out)
+    photos = load_dataset(PRESETS["scenes"])["test"]
+    results = {"nothing": [evaluate.measure(run, photos) for run in runs]}
+    for name in filter(is_wanted, _ON_SCENES):
+        changes, flags = _ON_SCENES[name]
+        results[name] = []
+        for seed, run in zip(SEEDS, runs, strict=True):
+            with patched(changes):
+                folder = _folder(out, name) / str(seed)
+                other = trained_transformer(folder, run, *flags, "--seed", seed)
+                results[name].append(evaluate.measure(other, photos))
+    if is_wanted("pixels"):
+        folder = _folder(out, "pixels")
+        others = [trained(folder / str(s), "--pixel-weight", 0, "--seed", s) for s in SEEDS]
+        results["pixels"] = [evaluate.measure(other, photos) for other in others]
+    result_table(results, ("true_captions", "objects_named", "objects_5"))
 
-def _score_painting(run: Run) -> None:
-    photos = load_dataset(run.config)["val"]
-    header("painting without", "distance, one caption", "distance, five")
-    for name, (changes, settings) in _IN_PAINTING.items():
-        with patched(changes):
-            scores = evaluate.evaluate(tuned(run, task="t2i", **settings), photos)
-        row(name, scores["fid_1"], scores["fid_5"])
+    if is_wanted("painting"):
+        results = {}
+        for name, (changes, settings) in _IN_PAINTING.items():
+            with patched(changes):
+                painters = [tuned(run, task="t2i", **settings) for run in runs]
+                results[name] = [evaluate.measure(painter, photos) for painter in painters]
+        result_table(results, ("fid_1", "fid_5"))
 
 
 def _score_photos(name: str, run: Run) -> None:
@@ -140,28 +123,30 @@ def _score_photos(name: str, run: Run) -> None:
     row(name, *(result.scores[key] for key in ("div2", "cider_avg", "flawed")), 100 * twice)
 
 
-def _on_photos(out: Path, data: str, device: torch.device) -> None:
-    config = replace(_SHORT_RUN, data=os.path.abspath(data))
-    run = trained_transformer(out / "photos", "nothing", config, device)
-    header("without", "Div-2", "average CIDEr-D", "flawed", "photos with a caption twice")
-    for name, changes in _IN_DECODING.items():
+def _on_photos(out: Path, data: str) -> None:
+    run = trained(out / "photos", "--data", data, *_SHORT_RUN)
+    header("without", "Div-2", "average CIDEr-D", "degenerate", "photos with a caption twice")
+    for name, changes in _IN_CAPTIONING.items():
         with patched(changes):
             _score_photos(name, run)
-    for name, (changes, settings) in _ON_PHOTOS.items():
+    for name, (changes, flags) in _ON_PHOTOS.items():
         with patched(changes):
-            other = trained_transformer(out / "photos", name, replace(config, **settings), device)
+            other = trained_transformer(
+                _folder(out, name), run, "--data", data, *_SHORT_RUN, *flags
+            )
             _score_photos(name, other)
 
 
 @command()
 def main() -> None:
     parser = Parser(__doc__)
-    parser.add_argument("words", nargs="*", help="of the scenes' rows (default: every row)")
-    parser.add_argument("--data", help="a dataset of photos (default: the scenes)")
-    parser.add_argument("--out", type=Path, default=Path("runs"), help="(default: runs)")
+    add = parser.add_argument
+    add("words", nargs="*", help="of the scenes' rows (default: every row)")
+    add("--data", help="a dataset of photos (default: the scenes)")
+    add("--out", type=Path, default=Path("runs/seeds"), help="(default: runs/seeds)")
     args = parser.parse_args()
     if args.data:
-        _on_photos(args.out, args.data, choose_device(args.device))
+        _on_photos(args.out, args.data)
     else:
         _on_scenes(args.out, args.words)
 

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from itertools import zip_longest
 from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageChops, ImageDraw, ImageFont, ImageOps
 
 from support.console import failing_as, note, printable
 from support.scripts import CHARACTER, MARKS, UNSPACED
@@ -25,6 +25,8 @@ LINE_HEIGHT = 26
 _BASELINE = 18  # within a line: it leaves room above for the stacked marks of Thai and Hindi
 _GAP = 16  # between panels
 HAIRLINE = 2  # between paintings, which are small
+_ACROSS = 10  # tiles in a row
+_SHADE = "cornflowerblue"  # as dark as black text can be read on
 
 _INDENT = "     "  # shows that a line goes on with the caption above
 # A line may break after a character of an unspaced script, after a word, and within a word that
@@ -52,6 +54,39 @@ def column(images: list[Image.Image], gap: int = _GAP // 2) -> Image.Image:
     mirror = Image.Transpose.TRANSPOSE
     mirrored = [image.transpose(mirror) for image in images]
     return row(mirrored, gap).transpose(mirror)
+
+
+def stack(images: list[Image.Image]) -> Image.Image:
+    """Pictures one above another, flush left."""
+    return _table([[image] for image in images], HAIRLINE)
+
+
+def tiles(titles: list[str], images: list[Image.Image]) -> Image.Image:
+    """Small pictures in rows, each under its title."""
+    panels = [stack([label(title), image]) for title, image in zip(titles, images, strict=True)]
+    rows = [panels[first : first + _ACROSS] for first in range(0, len(panels), _ACROSS)]
+    return _table(rows, 2 * HAIRLINE)
+
+
+def label(text: str, shade: float = 0.0, width: int = 0) -> Image.Image:
+    """One line of text, on a ground that darkens as `shade` goes from 0 to 1."""
+    text = f" {_on_one_line(text)} "
+    image = draw_lines([text], width or _width(text))
+    white = Image.new("RGB", image.size, "white")
+    ground = Image.blend(white, Image.new("RGB", image.size, _SHADE), shade)
+    return ImageChops.multiply(image, ground)
+
+
+def numbered(image: Image.Image, numbers: list[list[int]]) -> Image.Image:
+    """A square picture, paled, with a number in each cell of a grid."""
+    paled = Image.blend(image, Image.new("RGB", image.size, "white"), alpha=0.6)
+    pen = ImageDraw.Draw(paled)
+    side = image.width / len(numbers)
+    for y, line in enumerate(numbers):
+        for x, number in enumerate(line):
+            pen.rectangle((x * side, y * side, (x + 1) * side, (y + 1) * side), outline="white")
+            pen.text(((x + 0.5) * side, (y + 0.5) * side), str(number), "black", _font(), "mm")
+    return paled
 
 
 def text_box(lines: list[str], width: int = _TEXT_WIDTH) -> Image.Image:

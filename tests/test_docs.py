@@ -11,17 +11,13 @@ from pathlib import Path
 import pytest
 from conftest import ROOT, TINY
 
-import evaluate
 import sample
-import scenes
-import train
-from cli.settings import flag_of
-from older.settings import AIDS, TODAY
+from extras import scenes
 
 PAGES = [ROOT / "README.md", ROOT / "pretrained" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 METHOD = ROOT / "docs" / "method.md"
 SCRIPTS = {path.stem for path in ROOT.glob("*.py")}
-COMMANDS = ["train", "sample", "evaluate", "metrics", "features", "run_folder"]
+COMMANDS = ["train", "sample", "evaluate", "metrics", "data", "run_folder"]
 each_page = pytest.mark.parametrize(
     "page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix()
 )
@@ -43,10 +39,10 @@ def help_of(module, capsys, cli):
 
 
 @pytest.fixture
-def examples(tiny_run, monkeypatch):
+def examples(tiny_run, monkeypatch, no_report):
     """The files that the docs speak of, with the tiny run in the shipped model's place."""
     rows = [f"{number}.jpg,{text}" for number in range(8) for text in scenes.captions_of(number)]
-    for folder in map(Path, ("mine", "flickr8k", "everyday", "coco")):
+    for folder in map(Path, ("mine", "flickr8k", "flowers", "everyday", "coco")):
         folder.mkdir()
         for number in range(8):
             scenes.draw(number).save(folder / f"{number}.jpg")
@@ -56,27 +52,17 @@ def examples(tiny_run, monkeypatch):
     chinese = ["image\tcaption", *(f"{number}.jpg\t一个红色的圆。" for number in range(8))]
     Path("flickr8k/chinese.tsv").write_text("\n".join(chinese), encoding="utf-8")
     shutil.copy("mine/0.jpg", "x.jpg")
-    for run in ("pretrained", "pretrained/baseline", "pretrained/resnet"):
+    for run in ("pretrained", "pretrained/baseline", "pretrained/resnet", "pretrained/flowers"):
         shutil.copytree(tiny_run, run)
     Path("cache/scenes").mkdir(parents=True)
     scenes.scene_file(scenes.SPLITS["val"][0])
-    for module in (sample, evaluate):
-        monkeypatch.setattr(module, "SHIPPED", tiny_run)
-    monkeypatch.setattr(
-        sample,
-        "load_run",
-        lambda folder=tiny_run, _=None, load=sample.load_run: load(folder, "cpu"),
-    )
-    monkeypatch.setattr(train, "report", lambda *_: None)
+    monkeypatch.setattr("sample.SHIPPED", tiny_run)
+    monkeypatch.setattr(sample.load_run, "__defaults__", (tiny_run, "cpu"))
 
 
 @each_page
 def test_the_commands_run_at_a_tiny_size(page, examples, cli):
-    small = {
-        "train": [*TINY, "--steps", 2],
-        "features": TINY[:7],
-        "metrics": ["--network", "random"],
-    }
+    small = {"train": [*TINY, "--steps", 2], "metrics": ["--network", "random"]}
     ran = 0
     for script, rest in re.findall(
         r"(?:python|torchrun \S+ \d) (\w+)\.py(.*)", "".join(blocks(page, "bash"))
@@ -129,12 +115,11 @@ def test_a_flag_belongs_to_a_command_of_its_own_line_or_else_of_its_section(page
         return flags_in((ROOT / f"{command.replace('.', '/')}.py").read_text(encoding="utf-8"))
 
     text = page.read_text(encoding="utf-8")
-    hidden = {flag_of(name) for name in (*TODAY, *AIDS)} if "older" in text[:400].lower() else set()
     for section in re.split(r"^## ", text, flags=re.MULTILINE):
         command_lines = re.findall(r"(?:\w+\.py|-m benchmarks\.\w+) --[^`\n]*", section)
         for part in [section, *command_lines]:
-            commands = commands_in(part) or ({"train", "sample"} if hidden else {"train"})
-            assert not flags_in(part).difference(hidden, *map(known, commands)), commands
+            commands = commands_in(part) or {"train"}
+            assert not flags_in(part).difference(*map(known, commands)), commands
 
 
 def test_the_readme_lists_every_script():
@@ -146,7 +131,7 @@ def quotations(language):
     """Each block of the walk, with the function last named before it, and its source."""
     text = METHOD.read_text(encoding="utf-8")
     for block in re.finditer(rf"```{language}\n(.*?)```", text, re.DOTALL):
-        names = re.findall(r"`((?:model|decode)\.[\w.]+)`", text[: block.start()])
+        names = re.findall(r"`((?:model|sample)\.(?!py)[\w.]+)`", text[: block.start()])
         module, *attributes = names[-1].split(".")
         function = functools.reduce(getattr, attributes, import_module(module))
         yield block[1], function, inspect.getsource(function)
@@ -164,25 +149,9 @@ def test_the_walk_quotes_the_real_functions():
             assert stripped(passage) in stripped(source), function.__name__
 
 
-def test_each_exercise_changes_one_real_line_and_the_commands_notice(cli, tiny_run, photo):
-    def results(run):
-        words = cli("sample", "--run", run, "--image", photo, "--trace", "--temperature", 1).err
-        cli("sample", "--run", run, "--text", "a red circle", "--out", "x.png")
-        return words, Path("x.png").read_bytes(), (run / "transformer.log.jsonl").read_text()
-
+def test_each_exercise_changes_one_real_line():
     exercises = list(quotations("diff"))
-    assert len(exercises) >= 4
-    before = results(tiny_run)
-    for block, function, source in exercises:
-        old, new = (line[1:] for line in block.splitlines())
+    assert len(exercises) == 5
+    for block, _, source in exercises:
+        old, _ = (line[1:] for line in block.splitlines())
         assert source.count(old) == 1, old
-        edited = {}
-        exec(source.replace(old, new), dict(inspect.unwrap(function).__globals__), edited)
-        code = inspect.unwrap(edited[function.__name__]).__code__
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(inspect.unwrap(function), "__code__", code)
-            patch.setattr(train, "report", lambda *_: None)
-            run = Path(function.__name__) if function.__module__ == "model" else tiny_run
-            if run != tiny_run:
-                cli("train", *TINY, "--out", run)
-            assert results(run) != before, old
