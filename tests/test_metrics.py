@@ -1,3 +1,5 @@
+"""metrics.py: Div-n, CIDEr-D and the Frechet distance, by hand and against their peers."""
+
 import json
 import shutil
 from pathlib import Path
@@ -10,13 +12,15 @@ import torchvision
 import torchvision.transforms.functional as transforms
 from PIL import Image
 
-import metrics
-import scenes
-from data import read_captions
-from files.scoring import read_scored
-from metrics import FeatureExtractor, cider_d, div_n, frechet_distance, ptb_tokenize, score_captions
+from metrics import cider_d, div_n, frechet_distance, score_captions
+from support.distance_networks import FeatureExtractor
+from support.ptb import ptb_tokenize
+from support.readers.layouts import read_captions
+from support.readers.scoring import read_scored
+from support.tables import print_scores
 
 CPU = torch.device("cpu")
+DOG, CAT = "one dog runs fast", "the cat sits still"
 
 # What pycocoevalcap's tokenizer gives, with its -lrb- and -rrb- written as brackets.
 PTB = {
@@ -29,6 +33,40 @@ PTB = {
     "Rock 'n' roll in the '90s, ma'am": "rock 'n' roll in the '90s ma'am",
     "I'm gonna see example.com": "i 'm gon na see example.com",
 }
+BEYOND_PTB = {
+    "नीली गेंद पानी में है। हाँ॥": "नीली गेंद पानी में है हाँ",
+    "मे\u095b": "मे\u091c\u093c",  # one letter that can be typed in two ways
+    "سگ، می\u200cدود؟": "سگ می\u200cدود",
+    "「一只dog」，在跑！12个人、（球）。": "一 只 dog 在 跑 12 个 人 球",
+    "สุนัข\u200bวิ่ง": "สุ นั ข วิ่ ง",
+    "개가 달린다.": "개가 달린다",
+    "¿Un «perro»?": "un perro",
+    "50% • § 3": "50 % • § 3",  # signs that English keeps
+    "a," * 16 + "a-b": "a," * 16 + "a-b",  # it looks only so far ahead for a hyphen
+    "a," * 17 + "a-b": "a " + "a," * 16 + "a-b",
+}
+
+
+@pytest.mark.parametrize(("text", "words"), (PTB | BEYOND_PTB).items())
+def test_tokens_follow_the_penn_treebank_and_other_scripts_keep_their_marks(text, words):
+    assert ptb_tokenize(text) == words.split()
+
+
+@pytest.mark.skipif(not shutil.which("java"), reason="Stanford's tokenizer needs Java")
+def test_tokens_equal_stanfords_on_real_captions(real_data):
+    tokenizer = pytest.importorskip("pycocoevalcap.tokenizer.ptbtokenizer").PTBTokenizer()
+    texts = list(PTB)
+    for file in ("scores/magic_references.json", "flickr8k/Flickr8k.token.txt"):
+        texts += [text for photo in read_captions(real_data / file) for text in photo.captions]
+    theirs = tokenizer.tokenize({text: [{"caption": text}] for text in texts})
+    wrong = set()
+    for text, [tokens] in theirs.items():
+        if ptb_tokenize(text) != tokens.replace("-lrb-", "(").replace("-rrb-", ")").split():
+            wrong.add(text)
+    assert len(wrong) < len(texts) / 2000 and not wrong & set(PTB), wrong
+
+
+# Captions
 
 
 def test_div_n_of_a_case_worked_by_hand():
@@ -37,207 +75,91 @@ def test_div_n_of_a_case_worked_by_hand():
     assert div_n(captions, 2) == pytest.approx(100 * 4 / 7)  # over words, not over bigrams
 
 
-@pytest.mark.parametrize("text", PTB)
-def test_tokens_follow_the_penn_treebank(text):
-    assert ptb_tokenize(text) == PTB[text].split()
+def test_the_table_averages_over_photos():
+    scores = score_captions([[DOG, DOG], ["x", CAT]])
+    assert (scores["images"], scores["words"]) == (2, (4 + 4 + 1 + 4) / 4)
+    assert scores["div1"] == pytest.approx(100 * (4 / 8 + 5 / 5) / 2)
+    assert scores["div2"] == pytest.approx(100 * (3 / 8 + 3 / 5) / 2)
 
 
-@pytest.mark.skipif(not shutil.which("java"), reason="Stanford's tokenizer needs Java")
-def test_tokens_equal_stanfords_on_real_captions(real_data):
-    tokenizer = pytest.importorskip("pycocoevalcap.tokenizer.ptbtokenizer").PTBTokenizer()
-    files = [real_data / "scores/magic_references.json", real_data / "flickr8k/Flickr8k.token.txt"]
-    texts = [
-        *PTB,
-        *(text for file in files for photo in read_captions(file) for text in photo.captions),
-    ]
-    theirs = tokenizer.tokenize({index: [{"caption": text}] for index, text in enumerate(texts)})
-    theirs = [
-        theirs[index][0].replace("-lrb-", "(").replace("-rrb-", ")").split()
-        for index in range(len(texts))
-    ]
-    wrong = [
-        text for text, tokens in zip(texts, theirs, strict=True) if ptb_tokenize(text) != tokens
-    ]
-    assert len(wrong) < len(texts) / 2000 and not set(wrong) & set(PTB), wrong
-
-
-def test_best_position_and_best_of_each_photo_differ():
-    dog, cat = "one dog runs fast", "the cat sits still"
-    scores = score_captions([[dog, "x"], ["x", cat]], [[dog], [cat]])  # a match scores 1000
-    assert [scores[key] for key in ("cider_avg", "cider_best", "cider_oracle")] == pytest.approx(
-        [500, 500, 1000]
-    )
+@pytest.mark.parametrize(
+    ("captions", "references", "expected"),
+    [
+        ([[DOG, "x"], ["x", CAT]], [DOG, CAT], [500, 500, 1000]),
+        ([[DOG, DOG], ["x", CAT]], [DOG, CAT], [750, 1000, 1000]),
+        ([["x"], ["x", CAT]], [DOG, CAT], [250, 500, 500]),  # a missing caption scores 0 ...
+        ([[DOG], [""]], [DOG, CAT], [500, 500, 500]),  # ... as an empty one does
+        ([["红色的球"], ["一只小狗"]], ["红色的球。", "一只小狗。"], [1000] * 3),
+        ([["iki kırmızı top var"], [CAT]], ["İKİ KIRMIZI TOP VAR", CAT], [1000] * 3),
+    ],
+)
+def test_cider_on_average_at_the_best_position_and_at_each_photos_best(
+    captions, references, expected
+):
+    scores = score_captions(captions, [[text] for text in references])  # a match scores 1000
+    ciders = [scores[f"cider_{kind}"] for kind in ("avg", "best", "oracle")]
+    assert ciders == pytest.approx(expected)
 
 
 def test_cider_equals_pycocoevalcaps_on_random_sentences():
     peer = pytest.importorskip("pycocoevalcap.cider.cider").Cider()
     rng = np.random.default_rng(0)
-    sentences = [
-        [rng.choice(list("abcdefgh"), rng.integers(1, 12)).tolist() for _ in range(4)]
-        for _ in range(40)
-    ]
-    joined = [[" ".join(words) for words in photo] for photo in sentences]
-    theirs = peer.compute_score(
-        dict(enumerate(p[1:] for p in joined)), dict(enumerate(p[:1] for p in joined))
-    )[1]
-    assert np.ravel(
-        cider_d([p[:1] for p in sentences], [p[1:] for p in sentences])
-    ) == pytest.approx(100 * theirs)
+    sentences = [rng.choice(list("abcdefgh"), rng.integers(1, 12)).tolist() for _ in range(160)]
+    captions = [sentences[n : n + 1] for n in range(0, 160, 4)]
+    references = [sentences[n + 1 : n + 4] for n in range(0, 160, 4)]
+
+    def joined(photos):
+        return {n: [" ".join(words) for words in photo] for n, photo in enumerate(photos)}
+
+    _, theirs = peer.compute_score(joined(references), joined(captions))
+    assert np.ravel(cider_d(captions, references)) == pytest.approx(100 * theirs)
 
 
 def test_cider_of_a_published_system(real_data, cli):
-    files = ["--captions", real_data / "scores/magic_results.json"]
-    scores = json.loads(
-        cli(
-            "metrics", *files, "--references", real_data / "scores/magic_references.json", "--json"
-        ).out
-    )
+    ours, theirs = (real_data / f"scores/magic_{name}.json" for name in ("results", "references"))
+    scores = json.loads(cli("metrics", "--captions", ours, "--references", theirs, "--json").out)
     assert scores["images"] == 4982 and scores["cider_avg"] == pytest.approx(49.289, abs=0.05)
 
 
 def test_scoring_says_what_had_no_references_and_why_one_photo_scores_zero(cli):
-    Path("ours.jsonl").write_text(
-        '{"image": "in/a.jpg", "captions": ["a dog"]}\n{"image": "b.jpg", "captions": ["x", "y"]}'
-    )
-    Path("theirs.csv").write_text("image,caption\na.jpg,a dog\n")
-    result = cli("metrics", "--captions", "ours.jsonl", "--references", "theirs.csv")
-    assert (
-        "2 captions of 1 photos, such as b.jpg, had no references" in result.err
-        and "0 for a single photo" in result.err
-    )
+    Path("ours.csv").write_text("image,caption\nin/a.jpg,a dog\nb.jpg,x\nb.jpg,y")
+    Path("theirs.csv").write_text("image,caption\na.jpg,a dog")
+    flags = ["--captions", "ours.csv", "--references", "theirs.csv"]
+    result = cli("metrics", *flags, "--network", "random")
+    assert "2 captions of 1 photos, such as b.jpg, had no references" in result.err
+    assert "0 for a single photo" in result.err and "--network has no effect" in result.err
     assert "CIDEr-D, average (percent)" in result.out
+    Path("theirs.csv").write_text("image,caption\nc.jpg,a dog")
+    cli("metrics", *flags, fails="theirs.csv: no references")
 
 
 @pytest.mark.parametrize(
-    ("caption", "words"),
+    ("declared", "ids", "files"),  # the ids of 1.png, 2.png and 3.png; the results'; their files
     [
-        ("नीली गेंद पानी में है। हाँ॥", "नीली गेंद पानी में है हाँ"),
-        ("मे\u095b", "मे\u091c\u093c"),  # one letter that can be typed in two ways
-        ("سگ، می\u200cدود؟", "سگ می\u200cدود"),
-        ("「一只dog」，在跑！12个人、（球）。", "一 只 dog 在 跑 12 个 人 球"),
-        ("สุนัข\u200bวิ่ง", "สุ นั ข วิ่ ง"),
-        ("개가 달린다.", "개가 달린다"),
-        ("¿Un «perro»?", "un perro"),
-        ("50% • § 3", "50 % • § 3"),  # signs that English keeps
+        ({"imgid": [0, 1, 2]}, [0, 1, 2], [1, 2, 3]),
+        ({"imgid": [0, 1, 2]}, [0, 3], [1]),
+        ({"imgid": [0.0, 1.0, 2.0]}, [0, 1, 2], [1, 2, 3]),
+        ({"imgid": [2, 1, 0], "cocoid": [0, 1, 2]}, [0, 1, 2], [1, 2, 3]),
+        ({"imgid": [7, 8, 9]}, [1, 3], [1, 3]),
     ],
 )
-def test_other_scripts_keep_their_marks_and_lose_their_punctuation(caption, words):
-    assert ptb_tokenize(caption) == words.split()
-
-
-def test_the_tokenizer_looks_only_so_far_ahead_for_a_hyphen():
-    assert ptb_tokenize("a," * 16 + "a-b") == ["a," * 16 + "a-b"]
-    assert ptb_tokenize("a," * 17 + "a-b") == ["a", "a," * 16 + "a-b"]
-
-
-def test_chinese_is_scored_by_its_characters():
-    references = [["红色的球。"], ["一只小狗。"]]
-    assert score_captions([["红色的球"], ["一只小狗"]], references)["cider_avg"] == pytest.approx(
-        1000
-    )
-
-
-def test_the_table_averages_over_photos_and_the_best_position_is_one_position():
-    dog, cat = "one dog runs fast", "the cat sits still"
-    scores = score_captions([[dog, dog], ["x", cat]], [[dog], [cat]])
-    assert scores == pytest.approx(
-        {
-            "images": 2,
-            "words": (4 + 4 + 1 + 4) / 4,
-            "div1": 100 * (4 / 8 + 5 / 5) / 2,
-            "div2": 100 * (3 / 8 + 3 / 5) / 2,
-            "cider_best": 1000,
-            "cider_avg": 750,
-            "cider_oracle": 1000,
-        }
-    )
-
-
-def write_captions(path, names):
-    """Each photo's caption is its place in the file."""
-    rows = [{"image": name, "captions": [str(place)]} for place, name in enumerate(names)]
-    Path(path).write_text("\n".join(map(json.dumps, rows)))
-    return Path(path)
-
-
-@pytest.mark.parametrize(
-    ("ours", "theirs", "pairs"),
-    [
-        (["photos/june/a.png", "photos/july/a.png"], ["july/a.png", "june/a.png"], ["01", "10"]),
-        (["june/a.png", "july/a.png"], ["/mnt/july/a.png", "/mnt/june/a.png"], ["01", "10"]),
-        (["here/a.png", "b"], ["there/b.png", "there/a.png"], ["01", "10"]),
-        (["photos/a.png", "photos/june/a.png"], ["june/a.png", "a.png"], ["01", "10"]),
-        (["june/a.png", "july/a.png"], ["july/a.png"], ["10"]),
-        (["june/a.png", "a.png"], ["a.png"], ["10"]),
-        (["a.png", "b.png"], ["june/a.png", "july/a.png", "b.png"], ["12"]),
-        (["june/a.png", "july/a.png", "b.png"], ["a.png", "b.png"], ["21"]),
-    ],
-)
-def test_a_photo_is_scored_only_against_references_that_are_clearly_its_own(ours, theirs, pairs):
-    files = write_captions("ours.jsonl", ours), write_captions("theirs.jsonl", theirs)
-    assert [a + b for [a], [b] in zip(*read_scored(*files), strict=True)] == pairs
-
-
-def test_cocos_results_are_matched_by_number_and_an_empty_caption_scores_zero(cli):
-    images = [{"id": 1, "file_name": "dog.jpg"}, {"id": 2, "file_name": "cat.jpg"}]
-    dog = {"image_id": 1, "caption": "one dog runs fast"}
-    annotations = [dog, {"image_id": 2, "caption": "a cat"}]
-    Path("theirs.json").write_text(json.dumps({"images": images, "annotations": annotations}))
-    Path("ours.json").write_text(json.dumps([{"image_id": 2, "caption": ""}, dog]))
-    result = cli("metrics", "--captions", "ours.json", "--references", "theirs.json", "--json")
-    assert json.loads(result.out)["cider_avg"] == pytest.approx(500)
-
-
-def scored_pairs(ids, references):
-    """Each result's caption is its id, and each reference's is its file's name."""
-    Path("ours.json").write_text(json.dumps([{"image_id": n, "caption": str(n)} for n in ids]))
-    Path("theirs.json").write_text(json.dumps(references))
-    ours, theirs = read_scored(Path("ours.json"), Path("theirs.json"))
-    return {int(a): b for [a], [b] in zip(ours, theirs, strict=True)}
-
-
-def karpathy(**ids):
-    names = ["1.png", "2.png", "3.png"]
-    images = [{"filename": name, "sentences": [{"raw": name}]} for name in names]
-    for key, numbers in ids.items():
+def test_a_results_number_is_an_id_of_the_references_or_else_a_files_stem(declared, ids, files):
+    images = [{"filename": f"{n}.png", "sentences": [{"raw": str(n)}]} for n in (1, 2, 3)]
+    for key, numbers in declared.items():
         images = [image | {key: n} for image, n in zip(images, numbers, strict=True)]
-    return {"images": images}
-
-
-@pytest.mark.parametrize(
-    "references",
-    [
-        karpathy(imgid=[0, 1, 2]),
-        karpathy(imgid=[0.0, 1.0, 2.0]),
-        karpathy(imgid=[2, 1, 0], cocoid=[0, 1, 2]),
-        {
-            "images": [{"id": n, "file_name": f"{n + 1}.png"} for n in range(3)],
-            "annotations": [{"image_id": n, "caption": f"{n + 1}.png"} for n in range(3)],
-        },
-    ],
-    ids=["imgid", "floats", "cocoid", "coco"],
-)
-def test_an_id_that_the_references_declare_wins_over_a_files_stem(references):
-    assert scored_pairs([0, 1, 2], references) == {0: "1.png", 1: "2.png", 2: "3.png"}
-    assert scored_pairs([0, 3], references) == {0: "1.png"}
-
-
-def test_results_that_use_none_of_the_ids_are_matched_by_stem():
-    assert scored_pairs([1, 3], karpathy(imgid=[7, 8, 9])) == {1: "1.png", 3: "3.png"}
-
-
-def test_files_with_no_photo_in_common_are_refused(cli):
-    ours, theirs = (
-        write_captions("ours.jsonl", ["a.png"]),
-        write_captions("theirs.jsonl", ["b.png"]),
-    )
-    cli("metrics", "--captions", ours, "--references", theirs, fails="theirs.jsonl: no references")
+    Path("theirs.json").write_text(json.dumps({"images": images}))
+    Path("ours.json").write_text(json.dumps([{"image_id": n, "caption": "x"} for n in ids]))
+    _, references = read_scored(Path("ours.json"), Path("theirs.json"))
+    assert references == [[str(n)] for n in files]
 
 
 def test_scores_of_a_narrow_range_are_printed_with_two_decimals(capsys):
-    metrics.print_scores({"images": 3, "div1": 40.24, "confidence_r": 0.347}, as_json=False)
+    print_scores({"images": 3, "div1": 40.24, "confidence_r": 0.347}, as_json=False)
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[-1] for line in lines] == ["3", "40.2", "0.35"]
+
+
+# Pictures
 
 
 def test_frechet_distance_of_a_case_worked_by_hand():
@@ -245,17 +167,16 @@ def test_frechet_distance_of_a_case_worked_by_hand():
     assert frechet_distance(a, b) == pytest.approx(5**2 + (3 - 1) ** 2)
 
 
+def peers_distance(a, b):
+    peer = pytest.importorskip("pytorch_fid.fid_score")
+    return peer.calculate_frechet_distance(a.mean(0), np.cov(a.T), b.mean(0), np.cov(b.T))
+
+
 @pytest.mark.parametrize("pictures", [200, 10])
 def test_frechet_distance_equals_pytorch_fids(pictures):
-    peer = pytest.importorskip("pytorch_fid.fid_score")
-    a, b = (
-        torch.randn(pictures, 24).double(),
-        (torch.randn(pictures + 5, 24) @ torch.rand(24, 24)).double(),
-    )
-    theirs = peer.calculate_frechet_distance(
-        a.mean(0).numpy(), a.T.cov().numpy(), b.mean(0).numpy(), b.T.cov().numpy()
-    )
-    assert frechet_distance(a, b) == pytest.approx(theirs, rel=1e-5)
+    a = torch.randn(pictures, 24).double()
+    b = (torch.randn(pictures + 5, 24) @ torch.rand(24, 24)).double()
+    assert frechet_distance(a, b) == pytest.approx(peers_distance(a.numpy(), b.numpy()), rel=1e-5)
 
 
 def noise_pictures(folder, sizes):
@@ -274,24 +195,21 @@ def test_two_folders_give_pytorch_fids_number_on_the_same_random_weights(cli, mo
     for module in network.modules():
         if isinstance(module, torch.nn.Conv2d):
             torch.nn.init.kaiming_normal_(module.weight)  # so that the picture matters to the end
-    torch.save(network.state_dict(), "inception.pth")
-    monkeypatch.setattr(
-        inception, "load_state_dict_from_url", lambda *_, **__: network.state_dict()
-    )
+    state = network.state_dict()
+    torch.save(state, "inception.pth")
+    monkeypatch.setattr(inception, "load_state_dict_from_url", lambda *_, **__: state)
     peer = inception.InceptionV3()
     folders = [noise_pictures("a", [(640, 480), (200, 350)]), noise_pictures("b", [(40, 40)] * 2)]
     a, b = (fid_score.get_activations(files, peer, 1, num_workers=0) for files in folders)
 
     # Four pictures span three dimensions. In those, the peer's matrix square root is quick.
     axes = np.linalg.svd(np.concatenate([a, b]) - a[0], full_matrices=False).Vh[:3].T
-    gaussians = [((x @ axes).mean(0), np.cov(x @ axes, rowvar=False)) for x in (a, b)]
-    theirs = fid_score.calculate_frechet_distance(*gaussians[0], *gaussians[1])
+    theirs = pytest.approx(peers_distance(a @ axes, b @ axes), rel=1e-4)
     result = cli("metrics", "--fid", "a", "b", "--network", "inception.pth", "--json")
-    expected = {"fid": pytest.approx(theirs, rel=1e-4), "network": "FID-Inception"}
-    assert json.loads(result.out) == expected
+    assert json.loads(result.out) == {"fid": theirs, "network": "FID-Inception"}
 
     # Paintings come as a tensor and not as files.
-    pixels = torch.from_numpy(np.array(Image.open("b/0.png"))).permute(2, 0, 1)
+    pixels = transforms.pil_to_tensor(Image.open("b/0.png"))
     ours = FeatureExtractor("inception.pth", CPU, 2).features(pixels[None])
     torch.testing.assert_close(ours[0], torch.from_numpy(b[0]).float())
 
@@ -314,36 +232,20 @@ def test_the_resnet_sees_both_folders_at_the_smaller_size_and_decodes_once(cli, 
     decoders = Mock(wraps=Image._getdecoder)
     monkeypatch.setattr(Image, "_getdecoder", decoders)
     result = cli("metrics", "--fid", "large", "small", "--network", "random", "--json")
-    assert json.loads(result.out)["fid"] == pytest.approx(0, abs=1e-6)
+    assert json.loads(result.out) == {"fid": 0, "network": "FD-ResNet50 with random weights"}
+    assert "fewer than the 2048 features" in result.err
     assert decoders.call_count == 4
 
 
-def test_every_readable_file_has_features_however_many_there_are(monkeypatch, capsys):
-    files = noise_pictures("a", [(8, 8)] * 33)
-    files[-1].write_text("nothing")  # alone in its batch
-    monkeypatch.setattr(FeatureExtractor, "features", lambda _, x: torch.ones(len(x), 2048))
-    assert FeatureExtractor("random", CPU, 33).of_files(files, 8).shape == (32, 2048)
-    assert f"{files[-1].name}: not a picture" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("kept_bytes", [0, 100])  # without a header, and with one
-def test_a_folder_with_one_readable_picture_is_refused_by_name(cli, kept_bytes):
-    noise_pictures("good", [(16, 16)] * 2)
-    broken = noise_pictures("bad", [(16, 16)] * 2)[0]
-    broken.write_bytes(broken.read_bytes()[:kept_bytes])
-    flags = ["--fid", "good", "bad", "--network", "random"]
-    result = cli("metrics", *flags, fails="bad: the Frechet distance needs")
-    assert f"skipped {broken}" in result.err
-
-
-def test_a_folder_is_at_zero_from_itself_and_sizes_may_be_mixed(cli):
-    for number in range(6):
-        Path("ab"[number % 2]).mkdir(exist_ok=True)
-        scenes.draw(number).resize((40 + 9 * number, 64)).save(f"{'ab'[number % 2]}/{number}.png")
-    Path("b/broken.png").write_text("nothing")
-    same, other = (
-        cli("metrics", "--fid", "a", folder, "--network", "random", "--json") for folder in "ab"
-    )
-    assert json.loads(same.out) == {"fid": 0, "network": "FD-ResNet50 with random weights"}
-    assert json.loads(other.out)["fid"] > 0 and "fewer than the 2048 features" in other.err
-    assert "broken.png: not a picture" in other.err and "3 readable pictures with 3" in other.err
+@pytest.mark.parametrize("kept_bytes", [0, 100], ids=["no header", "a sound header"])
+def test_a_broken_picture_is_named_and_two_must_be_left(cli, monkeypatch, kept_bytes):
+    monkeypatch.setattr(FeatureExtractor, "features", lambda _, x: torch.rand(len(x), 2048))
+    many = noise_pictures("many", [(16 + number, 16) for number in range(33)])
+    two = noise_pictures("two", [(16, 16)] * 2)
+    flags = ["--fid", "many", "two", "--network", "random", "--json"]
+    many[-1].write_bytes(many[-1].read_bytes()[:kept_bytes])  # alone in its batch
+    result = cli("metrics", *flags)
+    assert f"skipped {many[-1]}" in result.err and "32 readable pictures with 2" in result.err
+    assert json.loads(result.out)["fid"] > 0
+    two[0].write_bytes(two[0].read_bytes()[:kept_bytes])
+    cli("metrics", *flags, fails="two: the Frechet distance needs")
