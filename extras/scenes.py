@@ -43,10 +43,10 @@ _PHRASING = (0.6, 0.1, 0.1, 0.1, 0.1)
 _SIDE = 256  # drawn at twice the final size, for smooth edges
 _JITTER = 4  # pixels that a shape may stand off the middle of its quarter
 _RADII = (42, 48)  # a shape fills most of its quarter, so that an 8x8 grid can tell its outline
-# A painted object covers between these shares of its quarter: no speck, and no flood ...
+# A painted object covers between these fractions of its quarter: no speck, and no flood ...
 _LEAST_AREA = 0.1
 _MOST_AREA = 0.75
-_PURITY = 0.7  # ... and this share of what is coloured there: no blend
+_PURITY = 0.7  # ... and this fraction of what is coloured there: no blend
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Scene:
         )
 
     def objects_shown(self, picture: Tensor) -> float:
-        """The share of objects whose colour is in its place. `picture` is (3, S, S), 0 to 1."""
+        """The fraction of objects whose colour is in its place. `picture` is (3, S, S), 0 to 1."""
         palette = torch.tensor([*COLOURS.values(), *BACKGROUNDS.values()]) / 255
         nearest = torch.cdist(picture.permute(1, 2, 0), palette[None]).argmin(-1)  # (S, S)
         shown = 0
