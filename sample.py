@@ -294,7 +294,7 @@ def _caption_photos(run: Run, args: Namespace) -> None:
 def _paint_text(run: Run, args: Namespace) -> None:
     """--text: paintings side by side, or with --box edits. Their seeds count up from --seed."""
     text = prompts.encode_prompt(run, args.text)
-    start = None
+    start = text.new_full((1, CELLS), MASK)
     if args.box:
         photo = open_photo(args.edit)
         start = editing.masked_close_up(run, photo, args.box)
@@ -305,7 +305,7 @@ def _paint_text(run: Run, args: Namespace) -> None:
         states, pictures = paint_pictures(run, text, seed, start=start)
         image = to_image(pictures[0])
         if args.trace:
-            traces.append(trace.of_painting(run, text[0], states[0], image))
+            traces.append(trace.of_painting(run, text[0], start[0], states[0], image))
         if args.box:
             image = editing.paste_box(run, image, photo.resize(args.shape), args.box)
         images.append(image)

@@ -133,8 +133,10 @@ def word_regions(
 
 
 @torch.inference_mode()
-def of_painting(run: Run, text: Tensor, states: Tensor, painting: Image.Image) -> Image.Image:
-    """`text` (N, L) and `states` (steps, 64) are one painting's."""
+def of_painting(
+    run: Run, text: Tensor, start: Tensor, states: Tensor, painting: Image.Image
+) -> Image.Image:
+    """`text` (N, L), `start` (64,) and `states` (steps, 64) are one painting's."""
     panels = [_heading("each pass: its cells as mean patches, and grey where they are masked")]
     is_masked = (states == MASK).view(-1, 1, GRID, GRID).cpu()
     pictures = mosaic(run.codebook.patches, states.cpu(), _TILE)
@@ -144,7 +146,7 @@ def of_painting(run: Run, text: Tensor, states: Tensor, painting: Image.Image) -
     tiles = [*map(to_image, pictures), painting.resize((_TILE, _TILE))]
     panels.append(figures.tiles([*labels, "generator"], tiles))
 
-    ids, maps = word_cells(run, text, states[0])
+    ids, maps = word_cells(run, text, start)
     if len(ids):
         panels.append(_heading("what each word paints: mask it, and these cells change"))
         panels.append(_maps(_words(run, ids), maps, painting))
@@ -154,7 +156,7 @@ def of_painting(run: Run, text: Tensor, states: Tensor, painting: Image.Image) -
 def word_cells(run: Run, text: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
     """The prompt's words, and how far masking each one moves each cell's prediction: (words, 8, 8).
 
-    That is the total variation between the two distributions, in the pass that follows `cells`.
+    That is the total variation between the two distributions, in a pass over `cells`.
     """
     ids = text.new_tensor(list(dict.fromkeys(text[text >= len(SPECIAL)].tolist())))
     texts = torch.stack([text, *(text.masked_fill(text == word, MASK) for word in ids)])

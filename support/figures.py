@@ -25,7 +25,7 @@ LINE_HEIGHT = 26
 _BASELINE = 18  # within a line: it leaves room above for the stacked marks of Thai and Hindi
 _GAP = 16  # between panels
 HAIRLINE = 2  # between paintings, which are small
-_ACROSS = 10  # tiles in a row
+_ACROSS = 12  # tiles in a row
 _SHADE = "cornflowerblue"  # as dark as black text can be read on
 
 _INDENT = "     "  # shows that a line goes on with the caption above
@@ -84,7 +84,7 @@ def numbered(image: Image.Image, numbers: list[list[int]]) -> Image.Image:
     side = image.width / len(numbers)
     for y, line in enumerate(numbers):
         for x, number in enumerate(line):
-            pen.rectangle((x * side, y * side, (x + 1) * side, (y + 1) * side), outline="white")
+            pen.rectangle((x * side, y * side, (x + 1) * side, (y + 1) * side), outline="silver")
             pen.text(((x + 0.5) * side, (y + 0.5) * side), str(number), "black", _font(), "mm")
     return paled
 
