@@ -174,7 +174,7 @@ def draw_progress(run: Run, photos: list[Photo], files: list[Path], checkpoint: 
     """Redraw figure.png: the losses so far, and the same few validation photos."""
     if RANK > 0:
         return
-    checkpoint.write_log()
+    checkpoint.write_log(with_this_step=True)
     result = Result(photos[:_WATCHED])
     if run.config.task != "t2i":
         result.captions, _ = caption_all(run, files[:_WATCHED])

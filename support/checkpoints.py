@@ -116,10 +116,9 @@ class Checkpoint:
             self.step += 1
             is_last = self.step == self.steps
             if is_last or self.step % max(1, self.steps // _LOG_LINES) == 0:
-                means = {name: round(sum(x) / len(x), 3) for name, x in self.recent.items()}
-                self.log += json.dumps({"step": self.step, **means}) + "\n"
+                self.log += self._log_line(self.step)
+                bar.set_postfix(self._means(), refresh=False)
                 self.recent.clear()
-                bar.set_postfix(means, refresh=False)
             if is_last or time.monotonic() - self.saved_at > _SAVE_SECONDS:
                 self._save()
 
@@ -132,8 +131,15 @@ class Checkpoint:
         for name, value in zip(losses, means.tolist(), strict=True):
             self.recent[name].append(value)
 
-    def write_log(self) -> None:
-        write(self.folder / f"{self.name}.log.jsonl", self.log.encode())
+    def _means(self) -> dict[str, float]:
+        return {name: round(sum(x) / len(x), 3) for name, x in self.recent.items()}
+
+    def _log_line(self, step: int) -> str:
+        return json.dumps({"step": step, **self._means()}) + "\n"
+
+    def write_log(self, with_this_step: bool = False) -> None:
+        log = self.log + (self._log_line(self.step + 1) if with_this_step else "")
+        write(self.folder / f"{self.name}.log.jsonl", log.encode())
 
     def _require_finite(self, what: str, tensors: list[Tensor]) -> None:
         if not all(tensor.isfinite().all() for tensor in tensors):
