@@ -69,7 +69,12 @@ def plan(args: Namespace) -> tuple[_Rows, list[Photo]]:
     note_unread(args, *unread, *([] if paints else ["network"]), *([] if data.data else ["images"]))
     photos = _photos_to_score(runs, data, args.split)
     if args.out:
-        require_writable(args.out / name for name in _output_names(rows))
+        outputs = [args.out / name for name in _output_names(rows)]
+        require_writable(outputs)
+        read = {Path(path).resolve() for path in data.datasets}
+        for path in [*outputs, *_earlier_results(args.out)]:
+            if path.resolve() in read:
+                raise InputError(f"{path}: --out would overwrite an input; name another")
     return rows, photos
 
 
@@ -136,6 +141,10 @@ def _output_names(rows: _Rows) -> list[str]:
     return names
 
 
+def _earlier_results(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.iterdir()) if _RESULTS.fullmatch(path.name)]
+
+
 def finish(
     args: Namespace, rows: _Rows, results: list[tuple[str, list[Result]]], records: list[dict]
 ) -> None:
@@ -159,8 +168,7 @@ def finish(
 def _save(folder: Path, rows: _Rows, shown: list[tuple[str, Result]], records: list[dict]) -> None:
     """Of a folder of seeds, the first one's captions and paintings are shown."""
     names = _output_names(rows)
-    earlier = [path for path in sorted(folder.iterdir()) if _RESULTS.fullmatch(path.name)]
-    remove_ours(path for path in earlier if path.name not in names)
+    remove_ours(path for path in _earlier_results(folder) if path.name not in names)
 
     photos = shown[0][1].photos
     save(folder / "scores.jsonl", records)
