@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from collections import defaultdict
 from pathlib import Path
 
@@ -78,12 +79,15 @@ def curves(rows: list[tuple[str, list[Path]]]) -> Image.Image:
             axes.plot(*zip(*points, strict=True), style, linewidth=1, markersize=3)
     keys = [Line2D([], [], color=f"C{index}") for index in range(len(rows))]
     keys.append(Line2D([], [], color="grey", linestyle="--", marker="o", markersize=3))
-    names = [name.encode(errors="replace").decode() for name, _ in rows]  # a path need not be UTF-8
+    # A path need not be UTF-8.
+    names = [printable(name).encode(errors="replace").decode() for name, _ in rows]
     legend = figure.legend(keys, [*names, "validation"], loc="outside upper left", ncols=across)
     for text in legend.get_texts():
         text.set_parse_math(False)  # a folder's name may hold dollar signs
     canvas = FigureCanvasAgg(figure)
-    canvas.draw()
+    with warnings.catch_warnings():  # the sheet beside it has the same names, and gives one note
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        canvas.draw()
     return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
 
 
