@@ -6,6 +6,7 @@ bootstrap measures. The other is the seed of training, which only several seeds 
 
 import math
 from dataclasses import dataclass, field
+from functools import cache
 from statistics import fmean, stdev
 
 import numpy as np
@@ -96,5 +97,10 @@ def margin(a: np.ndarray, b: np.ndarray) -> float:
     of_seeds = to_difference * np.square(deviations[:, 0]).sum()
     # One seed's luck with one photo is in both variances, and must count once.
     in_both = to_difference * deviations[:, 1:].var(1, ddof=1).sum()
-    t = np.quantile(abs(np.random.default_rng(0).standard_t(freedom, _T_DRAWS)), _CONFIDENCE)
-    return math.sqrt(t**2 * of_seeds + _Z**2 * max(0, of_photos - in_both))
+    return math.sqrt(_students_t(freedom) ** 2 * of_seeds + _Z**2 * max(0, of_photos - in_both))
+
+
+@cache
+def _students_t(freedom: int) -> float:
+    draws = np.random.default_rng(0).standard_t(freedom, _T_DRAWS)
+    return float(np.quantile(abs(draws), _CONFIDENCE))
