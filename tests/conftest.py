@@ -4,15 +4,20 @@ import shlex
 import sys
 from collections import namedtuple
 from contextlib import chdir
+from copy import deepcopy
 from dataclasses import replace
+from functools import cache
 from importlib import import_module
+from itertools import count
 from pathlib import Path
+from pkgutil import resolve_name
 from unittest.mock import patch
 
 import pytest
 import torch
 
 from extras import scenes
+from features import faster_rcnn_body
 
 ROOT = Path(__file__).parent.parent
 TINY = shlex.split(
@@ -20,6 +25,7 @@ TINY = shlex.split(
     "--layers 1 --width 16 --heads 2 --gan-width 4 --batch-size 4 --gan-batch-size 2 "
     "--limit 8 --steps 6 --device cpu"
 )
+QUICK = [*TINY, "--task", "i2t", "--steps", 1]  # a tenth of a second, for what any run would show
 Result = namedtuple("Result", "out err error")
 
 
@@ -33,10 +39,40 @@ def tuned(run, **settings):
     return replace(run, config=replace(run.config, **settings))
 
 
+def interrupted(function, at, *args):
+    """train.py saves at every step, and Ctrl-C is pressed in call number `at` of `function`."""
+    real = resolve_name(function)
+    calls = count(1)
+
+    def interrupt(*args, **keywords):
+        if next(calls) == at:
+            raise KeyboardInterrupt
+        return real(*args, **keywords)
+
+    always_saving = patch("support.checkpoints._SAVE_SECONDS", -1)
+    with always_saving, patch(function, interrupt), pytest.raises(SystemExit, match="130"):
+        call("train", *args)
+
+
 @pytest.fixture
 def no_report(monkeypatch):
     """Scoring a run takes longer than training a tiny one."""
     monkeypatch.setattr("evaluate.report", lambda *_: None)
+
+
+_built_once = cache(faster_rcnn_body)
+
+
+@pytest.fixture
+def quick_resnets(monkeypatch):
+    """Random weights are the same every time, and drawing them takes most of a tiny run's time."""
+
+    def body(name, weights, advice):
+        if weights == "random":
+            return deepcopy(_built_once(name, weights, ""))
+        return faster_rcnn_body(name, weights, advice)
+
+    monkeypatch.setattr("features.faster_rcnn_body", body)
 
 
 @pytest.fixture(autouse=True)

@@ -1,19 +1,18 @@
 """train.py under torchrun, leaving behind what each process saw, learned, exchanged and wrote."""
 
 import os
-import sys
 from collections import Counter
-from importlib import import_module
 from unittest.mock import patch
 
 import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-sys.path.insert(0, sys.argv.pop(1))
-bfloat16 = sys.argv.pop(1) == "bfloat16"
-train = import_module("train")
-parallel = train.parallel
+import train
+from data import Examples
+from support.devices import parallel
+
 exchanges = Counter()  # of gradients, for each class of network
+modules = []
 
 
 def count_and_exchange(name, bucket):
@@ -22,6 +21,7 @@ def count_and_exchange(name, bucket):
 
 
 def counted(module, *args, **keywords):
+    modules.append(module)
     network = parallel(module, *args, **keywords)
     network.register_comm_hook(type(module).__name__, count_and_exchange)
     return network
@@ -29,17 +29,16 @@ def counted(module, *args, **keywords):
 
 with (
     patch("train.parallel", counted),
-    patch("console.has_bfloat16", return_value=bfloat16),
-    patch("train.task_losses", wraps=train.task_losses) as losses,
-    patch("os.fsync") as writes,
-    patch("train.report"),
+    patch("support.devices.has_bfloat16", return_value=True),  # as on a GPU
+    patch.object(Examples, "text", autospec=True, side_effect=Examples.text) as text,
+    patch("os.replace", wraps=os.replace) as writes,
+    patch("evaluate.report"),
 ):
     train.main()
-run = losses.call_args.args[1]
 seen = {
-    "photos": [call.args[3] for call in losses.call_args_list],
-    "weights": [run.transformer.state_dict(), run.generator.state_dict()],
+    "photos": [call.args[1] for call in text.call_args_list],
+    "weights": [[weight.detach() for weight in module.parameters()] for module in modules],
     "exchanges": dict(exchanges),
-    "writes": writes.call_count,
+    "writes": sum("runs" in call.args[1].parts for call in writes.call_args_list),
 }
 torch.save(seen, f"rank{os.environ['RANK']}.pt")

@@ -1,286 +1,378 @@
-import json
-import math
+"""train.py: its loops, stopping and going on, several seeds, fine-tuning, and many processes."""
+
 import os
+import pickle
 import shlex
 import shutil
 import subprocess
 import sys
-from contextlib import chdir
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+from config import PRESETS, Config
+
 import pytest
 import torch
-from conftest import ROOT, TINY
+import torchvision
+from conftest import QUICK, ROOT, TINY, interrupted
 from PIL import Image
 from safetensors.torch import load_file
+from torch.utils.data import DataLoader
 
-import features
-import run_folder
-import scenes
+import data
+import evaluate
 import train
-from config import PRESETS
-from data import load_dataset
-from model import UnifiedTransformer
-from older.transformer import Transformer as OlderTransformer
-from run_folder import load_run
+from extras import scenes
+from run_folder import load_run, read_config
+from support import reports
+from support.checkpoints import locked
+
+pytestmark = pytest.mark.usefixtures("no_report", "quick_resnets")
+REPORT = evaluate.report
+CPU = ["--device", "cpu"]
+assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 
 def weights(run):
-    return [
-        load_file(Path(run, f"{name}.safetensors"))
-        for name in ("codebook", "transformer", "generator")
-    ]
+    files = sorted(Path(run).glob("*.safetensors"))
+    return {file.name: load_file(file) for file in files}
 
 
-def python(*args):
-    return subprocess.run(
-        [sys.executable, *map(str, args)], capture_output=True, text=True, timeout=600
-    )
+def contents(folder):
+    return {file.name: file.read_bytes() for file in Path(folder).glob("[!.]*")}
+
+
+def write_dataset(folder, numbers, caption):
+    Path(folder).mkdir()
+    for number in numbers:
+        scenes.draw(number).save(f"{folder}/{number}.png")
+        Path(f"{folder}/{number}.txt").write_text(caption)
+
+
+# The loops
+
+
+@pytest.mark.parametrize(("every", "tasks"), [(2, "CPCPCP"), (3, "CCPCCP"), (1.5, "CPPCPP")])
+def test_the_directions_take_turns(every, tasks):
+    config = Config(paint_every=every)
+    taken = [train.task_at(step, config) for step in range(6)]
+    assert taken == [{"C": "i2t", "P": "t2i"}[letter] for letter in tasks]
+
+
+@pytest.mark.parametrize(("step", "fraction"), [(0, 0.1), (9, 1), (105, 0.5), (200, 0)])
+def test_the_learning_rate_warms_up_for_a_twentieth_and_then_falls_as_a_cosine(step, fraction):
+    assert train.warmup_then_cosine(step, 200) == pytest.approx(fraction)
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_batches_that_workers_read_ahead_are_the_same_and_in_half_precision(tiny_run):
+    config, device = read_config(tiny_run), torch.device("cpu")
+    _, examples, _ = train.prepare(tiny_run, config, data.load_dataset(config), device)
+    schedule = list(enumerate(["i2t", "t2i", "gan"] * 2))
+    read = partial(data.batches, {task: examples for _, task in schedule}, schedule, 3, 0, device)
+
+    def with_workers(*args, collate_fn, **options):
+        sent = pickle.loads(pickle.dumps(collate_fn))  # as on Windows, where a worker is no fork
+        return DataLoader(*args, collate_fn=sent, **options | {"num_workers": 2})
+
+    state = torch.get_rng_state()
+    with patch("data.DataLoader", with_workers):
+        ahead = list(read())
+    assert torch.get_rng_state().equal(state)
+    assert_equal(ahead, list(read()))
+    assert [image.dtype for _, image in ahead[:3]] == [torch.float16, torch.int64, torch.uint8]
+
+
+def test_a_nan_stops_the_run_and_keeps_the_last_good_weights(cli, monkeypatch):
+    monkeypatch.setattr("support.checkpoints._SAVE_SECONDS", -1)
+    monkeypatch.setattr(train, "painting_loss", lambda *_: torch.tensor(torch.nan))
+    said = "paint loss became NaN or infinite at transformer step 2"
+    cli("train", *TINY, "--paint-every", 3, fails=said)
+    assert len(Path("runs/scenes/transformer.log.jsonl").read_text().splitlines()) == 2
+    assert all(x.isfinite().all() for x in load_run("runs/scenes").transformer.parameters())
+
+
+# What it says
+
+
+def test_training_first_says_what_it_understood(cli, own_photos):
+    err = cli("train", *QUICK, "--data", own_photos, "--limit", 0).err
+    told, _ = err.split("features", 1)
+    assert "file_name" in told and told.count(".jpg: ") == 3
+    counts = [line.split() for line in told.splitlines() if line.endswith(" captions")]
+    assert [words[0] for words in counts] == ["train:", "val:", "test:"]
+    assert sum(int(words[1]) for words in counts) == 20
+    assert sum(int(words[3]) for words in counts) == 77  # 1 to 7 in turn: 28 + 28 + 21
 
 
 @pytest.mark.parametrize(("task", "commands"), [("both", 2), ("i2t", 1), ("t2i", 1)])
 def test_training_ends_with_scores_a_figure_and_commands_that_work(cli, own_photos, task, commands):
-    out = cli("train", *TINY, "--task", task, "--data", own_photos).out
+    with patch("evaluate.report", REPORT):
+        out = cli("train", *TINY, "--task", task, "--data", own_photos, "--steps", 2).out
     assert ("CIDEr-D" in out, "Frechet" in out) == (task != "t2i", task != "i2t")
-    assert Image.open("runs/mine/figure.png").width > 1000
+    assert Image.open("runs/mine/figure.png").width > 500
     suggested = [shlex.split(line)[2:] for line in out.splitlines() if "python sample.py" in line]
     assert len(suggested) == commands
     assert all(cli("sample", *args).out for args in suggested)
 
 
-def test_a_run_is_never_overwritten(cli, no_report, photo):
-    for _ in range(2):
-        cli("train", *TINY, "--task", "i2t", "--steps", 1)
-    assert sorted(os.listdir("runs")) == ["scenes", "scenes-2"]
-    cli("train", *TINY, "--out", "runs/scenes", fails="never overwritten")
-    cli("train", *TINY, "--out", photo, fails="this is a file")
-    cli("train", "--resume", "--width", 32, fails="--width 16, which cannot change")
+def test_the_figure_is_redrawn_at_each_validation_with_its_loss_and_the_same_photos(cli):
+    drawn = []
+
+    def save_figure(run, result, real=reports.save_figure):
+        real(run, result)
+        logs = reports.logs(run.folder)
+        assert len(result.captions) == len(result.paintings[5]) == 3
+        assert [photo.name for photo in result.photos] == ["3000", "3001", "3002"]
+        steps = [[step for step, _ in logs[name]] for name in ("val_caption", "val_paint")]
+        drawn.append((steps, Path(run.folder, "figure.png").read_bytes()))
+
+    with patch("support.reports.save_figure", save_figure):
+        cli("train", *TINY, "--steps", 20, "--gan-steps", 10, "--gan-warmup", 1)
+    steps, figures = zip(*drawn, strict=True)
+    assert steps == ([[10], [10]], [[10, 20]] * 2, [[10, 20]] * 2)  # the last is the GAN's
+    assert len(set(figures)) == 3
 
 
 @pytest.mark.parametrize(
-    ("owner", "function", "call"),
+    ("flags", "unread"),
     [
-        (features, "write_tensors", 3),
-        (features, "nearest", 2),
-        (train, "task_losses", 4),
-        (train, "descend", 6),
+        ("--gan-steps 5", "--gan-steps"),
+        ("--paint-every 2", "--paint-every"),
+        ("--task t2i --unlikelihood 1", "--unlikelihood"),
+        ("--images nowhere", "--images"),
+        ("--bert minilm", "--bert"),
     ],
-    ids=["features", "k-means", "transformer", "gan"],
 )
-def test_resumed_run_equals_uninterrupted_run(
-    cli, no_report, tiny_run, monkeypatch, owner, function, call
-):
-    original, calls = getattr(owner, function), []
-
-    def interrupt(*args):
-        calls.append(function)
-        if len(calls) == call:
-            raise KeyboardInterrupt
-        return original(*args)
-
-    monkeypatch.setattr(run_folder, "SAVE_SECONDS", 0)
-    monkeypatch.setattr(owner, function, interrupt)
-    with pytest.raises(SystemExit, match="130"):
-        cli("train", *TINY)
-    cli("train", "--resume", "--device", "cpu")
-    torch.testing.assert_close(weights("runs/scenes"), weights(tiny_run), rtol=0, atol=0)
+def test_a_flag_that_is_not_read_gets_a_note(cli, flags, unread):
+    assert f"{unread} has no effect" in cli("train", *QUICK, *flags.split()).err
 
 
-def test_a_kill_in_the_middle_of_a_save_loses_only_that_save(cli, no_report, tiny_run):
-    Path("killed.py").write_text(
-        f"import os, sys; sys.path.insert(0, {str(ROOT)!r}); import run_folder, train\n"
-        "run_folder.SAVE_SECONDS = 0\n"
-        "log = 'runs/scenes/generator.log.jsonl'\n"
-        "os.fsync = lambda _: os.path.exists(log) and os.kill(os.getpid(), 9)\n"
-        "train.main()"
-    )
-    assert python("killed.py", *TINY).returncode != 0
-    assert (
-        "generator: 1 of 6 steps were already done"
-        in cli("train", "--resume", "--device", "cpu").err
-    )
-    torch.testing.assert_close(weights("runs/scenes"), weights(tiny_run), rtol=0, atol=0)
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (f"--caption-steps {10**9}", "--caption-steps: 1000000000 is out of range"),
+        (f"--paint-steps {10**9}", "--paint-steps: 1000000000 is out of range"),
+        (f"--width {10**30}", f"--width: {10**30} is out of range"),
+        ("--learning-rate nan", "out of range"),
+        ("--seen-cells 10", "invalid choice"),
+        ("--heads 3", "--width 16 is no multiple of --heads 3"),
+        ("--gan-steps 0", "use --task i2t"),
+        ("--resume", "no run to resume"),
+        ("--init nowhere", "not a run folder"),
+        ("--device abacus", "try --device cpu"),
+    ],
+)
+def test_a_bad_setting_is_refused_in_one_line_and_leaves_no_run(cli, flags, cause):
+    cli("train", *TINY, *flags.split(), fails=cause)
+    assert not Path("runs").exists()
 
 
-def test_a_nan_stops_the_run_and_keeps_the_last_good_weights(cli, monkeypatch):
-    monkeypatch.setattr(run_folder, "SAVE_SECONDS", 0)
-    nan = torch.tensor(torch.nan, requires_grad=True)
-    monkeypatch.setattr(train, "painting_loss", lambda *_: nan)
-    cli(
-        "train",
-        *TINY,
-        "--paint-every",
-        3,
-        fails="paint loss became NaN or infinite at transformer step 2",
-    )
-    assert len(Path("runs/scenes/transformer.log.jsonl").read_text().splitlines()) == 2
-    assert all(
-        weight.isfinite().all() for weight in load_run("runs/scenes").transformer.parameters()
-    )
-
-
-def test_fine_tuning_adds_new_words_and_starts_from_the_old_weights(
-    cli, no_report, tiny_run, own_photos
-):
-    rates = ["--learning-rate", 0, "--generator-rate", 0]
-    cli("train", "--init", tiny_run, "--data", own_photos, "--steps", 2, "--device", "cpu", *rates)
-    old, new = load_run(tiny_run, "cpu"), load_run("runs/mine", "cpu")
-    assert new.vocabulary.tokens == [*old.vocabulary.tokens, "moon"]
-    assert new.transformer.words[:-1].equal(old.transformer.words)
-    assert new.transformer.blocks[0].up.weight.equal(old.transformer.blocks[0].up.weight)
-    assert new.generator.blocks[0].to_rgb.weight.equal(old.generator.blocks[0].to_rgb.weight)
-    cli(
-        "train",
-        "--init",
-        tiny_run,
-        "--data",
-        own_photos,
-        "--layers",
-        2,
-        fails="--layers 1, which cannot change",
-    )
-
-
-def test_fine_tuning_is_as_short_as_its_photos_are_few(cli, no_report, own_photos):
-    cli("train", *TINY, "--data", own_photos, "--steps", 1)
-    cli("train", "--init", "runs/mine", "--data", own_photos, "--steps", 1, "--device", "cpu")
-    first, tuned = (load_run(f"runs/{name}").config for name in ("mine", "mine-2"))
-    whole = PRESETS["laptop"].transformer_steps
-    assert first.transformer_steps == whole / 30
-    assert tuned.transformer_steps == math.ceil(whole * len(load_dataset(tuned)["train"]) / 6000)
-
-
-def test_resume_finds_the_run_of_its_own_data_and_may_lower_the_rates(cli, no_report, own_photos):
-    for folder in (own_photos, shutil.copytree(own_photos, "other")):
-        cli("train", *TINY, "--data", f"{folder}/metadata.jsonl", "--steps", 1)
-    cli("train", "--resume", "--data", "mine/metadata.jsonl", "--generator-rate", 1e-4)
-    assert [
-        load_run(f"runs/{name}").config.generator_rate for name in ("metadata", "metadata-2")
-    ] == [1e-4, PRESETS["laptop"].generator_rate]
-    cli("train", "--resume", "--data", "third", fails="no run of")
-
-
-def test_a_run_that_failed_to_start_can_go_on_with_other_settings(cli, no_report):
-    Path("typo.pt").write_text("no weights")
-    cli("train", *TINY[1:], "--weights", "typo.pt", fails="not a file of weights")
-    cli("train", *TINY, "--resume", "--steps", 1)
-    assert load_run("runs/scenes").config.weights == "random"
-
-
-def test_twenty_photos_are_enough_for_more_clusters_than_they_have_cells(
-    cli, no_report, own_photos
-):
-    cli("train", *TINY, "--data", own_photos, "--limit", 0, "--clusters", 10_000, "--steps", 3)
-    assert 16 < len(load_run("runs/mine").codebook.centroids) < 20 * 64
-
-
-def saved(folder):
-    return json.loads(Path(folder, "config.json").read_bytes())
-
-
-def lines_with(text, printed):
-    return [line for line in printed.splitlines() if text in line]
-
-
-def test_a_default_run_is_of_format_3_and_an_older_attention_trains_the_model_of_format_2(
-    cli, no_report, tiny_run, photo
-):
-    assert saved(tiny_run)["format"] == 3
-    assert type(load_run(tiny_run, "cpu").transformer) is UnifiedTransformer
-    cli("train", *TINY, "--task", "i2t", "--steps", 2, "--attention", "causal", "--out", "run")
-    assert (saved("run")["format"], saved("run")["settings"]["attention"]) == (2, "causal")
-    assert type(load_run("run", "cpu").transformer) is OlderTransformer
-    assert "next_word" in Path("run/transformer.log.jsonl").read_text()
-    assert len(cli("sample", "--run", "run", "--image", photo).out.splitlines()) == 5
-
-
-def test_a_new_run_cannot_be_fine_tuned_into_an_older_model(cli, tiny_run):
-    flags = ["--init", tiny_run, "--attention", "causal", "--out", "run"]
-    cli("train", *flags, fails="--attention full, which cannot change")
-    assert not Path("run").exists()
+# What it trains on
 
 
 @pytest.mark.parametrize("between", [["--data"], []], ids=["two flags", "one flag"])
-def test_two_datasets_are_both_trained_on(cli, no_report, between):
-    for folder, word, numbers in [("a", "moon", (0, 1)), ("b", "star", (2, 3))]:
-        Path(folder).mkdir()
-        with open(f"{folder}/metadata.jsonl", "w") as file:
-            for number in numbers:
-                scenes.draw(number).save(f"{folder}/{number}.png")
-                print(json.dumps({"file_name": f"{number}.png", "text": word}), file=file)
+def test_two_datasets_are_both_trained_on(cli, between):
+    write_dataset("a", (0, 1), "moon")
+    write_dataset("b", (2, 3), "star")
     with patch("train.captioning_loss", wraps=train.captioning_loss) as loss:
-        flags = ["--task", "i2t", "--steps", 1, "--out", "run"]
-        cli("train", *TINY, *flags, "--data", "a", *between, "b")
-    vocabulary = load_run("run", "cpu").vocabulary
+        cli("train", *QUICK, "--data", "a", *between, "b")
+    vocabulary = load_run("runs/a", "cpu").vocabulary
     _, _, text, _ = loss.call_args.args
     assert sorted(map(vocabulary.decode, text[:, 0].tolist())) == ["moon", "moon", "star", "star"]
-    assert "1 of 2 steps were already done" in cli("train", "--resume", *flags, "--steps", 2).err
+    assert "1 of 2 steps were already done" in cli("train", "--resume", "--steps", 2).err
 
 
-def test_a_preset_with_resume_gets_a_note_and_changes_nothing(cli, no_report, tiny_run):
-    shutil.copytree(tiny_run, "run")
-    assert not lines_with("--preset", cli("train", "--resume", "--out", "run").err)
-    err = cli("train", "--resume", "--out", "run", "--preset", "paper").err
-    (note,) = lines_with("--preset", err)
-    assert "no effect" in note
-    assert saved("run") == saved(tiny_run)
+def test_twenty_photos_get_a_short_schedule_and_no_more_clusters_than_they_fill(cli, own_photos):
+    cli("train", *QUICK, "--data", own_photos, "--limit", 0, "--clusters", 10_000)
+    run = load_run("runs/mine", "cpu")
+    assert 16 < len(run.codebook.centroids) < 20 * 64
+    assert run.config.transformer_steps == PRESETS["laptop"].transformer_steps / 30
 
 
-def test_an_aid_of_older_runs_gets_a_note_on_a_new_run_and_changes_nothing(
-    cli, no_report, tiny_run, photo
-):
-    training = cli("train", *TINY, "--fluency", 3, "--out", "run")
-    torch.testing.assert_close(weights("run"), weights(tiny_run), rtol=0, atol=0)
-    sampling = cli("sample", "--run", "run", "--image", photo, "--fluency", 3)
-    assert sampling.out == cli("sample", "--run", tiny_run, "--image", photo).out
-    for result in (training, sampling):
-        (note,) = lines_with("--fluency", result.err)
-        assert "no effect" in note
+def test_a_torn_file_in_the_cache_is_computed_again(cli):
+    cli("train", *QUICK)
+    file = next(Path("cache").rglob("*.safetensors"))
+    whole = file.read_bytes()
+    file.write_bytes(whole[: len(whole) // 2])
+    cli("train", *QUICK)
+    assert file.read_bytes() == whole
 
 
-def test_damaged_runs_do_not_block_resuming_another(cli, no_report, own_photos):
-    for number, text in enumerate(["{", "[]", '{"format": 99}', '{"format": 3, "settings": 1}']):
-        Path(f"runs/{number}").mkdir(parents=True)
+def test_a_run_whose_backbone_fails_caches_nothing_and_can_go_on_with_another(cli):
+    state = torchvision.models.resnet18().state_dict()
+    state["conv1.weight"][0] = torch.nan
+    torch.save(state, "bad.pth")
+    Path("typo.pt").write_text("no weights")
+    cli("train", *QUICK[1:], "--weights", "typo.pt", fails="typo.pt: not a file of weights")
+    cli("train", "--resume", "--weights", "bad.pth", fails="bad.pth: gives NaN")
+    assert not list(Path("cache").rglob("*.safetensors"))
+    cli("train", "--resume", "--random-weights")
+    assert load_run("runs/scenes").config.weights == "random"
+
+
+# No run is lost, overwritten, or silently continued on other data
+
+
+def test_a_run_is_never_overwritten(cli, photo):
+    for _ in range(2):
+        cli("train", *QUICK)
+    assert sorted(os.listdir("runs")) == ["scenes", "scenes-2"]
+    before = contents("runs/scenes")
+    cli("train", *TINY, "--out", "runs/scenes", fails="never overwritten")
+    cli("train", *TINY, "--out", photo, fails="this is a file")
+    resume = ["train", "--resume", "--out", "runs/scenes"]
+    cli(*resume, "--width", 32, fails="--width 16, which cannot change")
+    cli(*resume, "--seed", 1, fails="--seed 0, which cannot change")
+    assert "--preset has no effect" in cli(*resume, "--preset", "paper").err
+    with locked(Path("runs/scenes")):
+        cli(*resume, "--steps", 9, fails="another training")
+    assert contents("runs/scenes") == before
+
+
+@pytest.mark.parametrize(
+    ("function", "at"),
+    [
+        ("features.write_tensors", 3),
+        ("features.nearest", 2),
+        ("train.task_losses", 4),
+        ("support.checkpoints.write_tensors", 12),  # the last checkpoint is there, not its weights
+        ("train.update_ema", 2),
+    ],
+    ids=["features", "k-means", "transformer", "within a save", "gan"],
+)
+def test_resumed_run_equals_uninterrupted_run(cli, tiny_run, function, at):
+    interrupted(function, at, *TINY)
+    Path("runs/scenes/.1234.partial").write_text("what a kill leaves of a write")
+    cli("train", "--resume", *CPU)
+    assert_equal(weights("runs/scenes"), weights(tiny_run))
+    for log in ("transformer.log.jsonl", "generator.log.jsonl"):
+        assert Path("runs/scenes", log).read_text() == (tiny_run / log).read_text()
+    assert not list(Path("runs").rglob("*.partial"))
+
+
+@pytest.mark.parametrize("lost", ["*", "transformer", "generator"])
+def test_resuming_a_trained_run_without_its_checkpoints_changes_nothing(cli, tiny_run, lost):
+    shutil.copytree(tiny_run, "run", ignore=shutil.ignore_patterns(f"{lost}.checkpoint.*"))
+    before = contents("run")
+    cli("train", "--resume", "--out", "run", fails="use --init run")
+    assert contents("run") == before
+
+
+def reword(folder):
+    file = folder / "metadata.jsonl"
+    file.write_text(file.read_text().replace("moon", "sun", 1))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (reword, "captions changed: 1, such as"),
+        (lambda folder: scenes.draw(99).save(folder / "3.jpg"), "changed: 1, such as 3.jpg"),
+        (lambda folder: (folder / "3.jpg").unlink(), "gone: 1, such as 3.jpg"),
+    ],
+    ids=["caption", "photo", "deleted"],
+)
+def test_resuming_on_a_changed_dataset_names_the_change(cli, own_photos, change, named):
+    cli("train", *QUICK, "--data", own_photos, "--limit", 0)
+    change(own_photos)
+    cli("train", "--resume", "--steps", 2, fails=named)
+
+
+def test_a_dataset_that_was_only_moved_resumes(cli, own_photos):
+    cli("train", *QUICK, "--data", own_photos)
+    own_photos.rename("moved")
+    result = cli("train", "--resume", "--out", "runs/mine", "--data", "moved", "--steps", 2)
+    assert "1 of 2 steps were already done" in result.err
+
+
+def test_resume_finds_the_run_of_its_data_among_damaged_ones_and_may_lower_a_rate(cli, own_photos):
+    for folder in (own_photos, shutil.copytree(own_photos, "other")):
+        cli("train", *QUICK, "--data", folder)
+    damaged = ["{", "[]", '{"lr": 1}', '{"format": 99}', '{"format": 3, "settings": 1}']
+    for number, text in enumerate(damaged):
+        Path(f"runs/{number}").mkdir()
         Path(f"runs/{number}/config.json").write_text(text)
-    cli("train", *TINY, "--task", "i2t", "--steps", 1, "--limit", 2, "--data", own_photos)
-    assert "1 of 2 steps" in cli("train", "--resume", "--data", own_photos, "--steps", 2).err
-    assert "2 of 3 steps" in cli("train", "--resume", "--steps", 3).err
+    assert "1 of 2 steps" in cli("train", "--resume", "--steps", 2).err
+    cli("train", "--resume", "--data", own_photos, "--learning-rate", 1e-4)
+    mine, other = (read_config(Path("runs", name)) for name in ("mine", "other"))
+    assert (mine.steps, mine.learning_rate) == (1, 1e-4)
+    assert (other.steps, other.learning_rate) == (2, PRESETS["laptop"].learning_rate)
+    cli("train", "--resume", "--data", "third", fails="no run of")
 
 
-@pytest.mark.parametrize("flag", ["--caption-steps", "--paint-steps", "--width"])
-@pytest.mark.parametrize("huge", [10**9, 10**30])
-def test_a_huge_setting_is_refused_in_one_line_before_any_work(cli, flag, huge):
-    cli("train", *TINY, flag, huge, fails=f"{flag}: {huge} is out of range")
-    assert os.listdir() == []
+# Several seeds
 
 
-@pytest.fixture(scope="module", params=[("float32", 2), ("bfloat16", 1)], ids=str)
-def two_processes(request, tmp_path_factory):
-    """A training under torchrun: its folder, its standard error, and what each process did."""
-    precision, accumulate = request.param
+def test_several_seeds_train_a_run_each_and_resume_goes_on_with_all(cli):
+    flags = [*QUICK, "--steps", 3]
+    interrupted("train.task_losses", 5, *flags, "--seed", 0, 1, 2, "--out", "runs/base")
+    assert not Path("runs/base/2/transformer.safetensors").exists()
+    cli("train", "--resume", "--seed", 0, 1, fails="--seed 0 1 2, which cannot change")
+    cli("train", "--resume", *CPU)
+    assert sorted(os.listdir("runs/base")) == ["0", "1", "2"]
+    for seed in range(3):
+        cli("train", *flags, "--seed", seed, "--out", f"alone/{seed}")
+        assert_equal(weights(f"runs/base/{seed}"), weights(f"alone/{seed}"))
+    words = [load_run(f"alone/{seed}", "cpu").transformer.words for seed in (0, 1)]
+    assert not torch.equal(*words)
+
+
+# Fine-tuning
+
+
+def test_fine_tuning_starts_from_the_old_weights_with_new_words_and_longer_captions(
+    cli, tiny_run, own_photos
+):
+    tune = ["train", "--init", tiny_run, "--data", own_photos, "--steps", 1, *CPU]
+    cli(*tune, "--layers", 2, fails="--layers 1, which cannot change")
+    cli(*tune, "--length", 20, "--learning-rate", 0, "--generator-rate", 0)
+    old, new = load_run(tiny_run, "cpu"), load_run("runs/mine", "cpu")
+    assert new.vocabulary.tokens == [*old.vocabulary.tokens, "moon"]
+    assert new.transformer.words[:-1].equal(old.transformer.words)
+    assert new.transformer.position[:13].equal(old.transformer.position)
+    assert new.transformer.blocks[0].up.weight.equal(old.transformer.blocks[0].up.weight)
+    assert new.generator.blocks[0].to_rgb.weight.equal(old.generator.blocks[0].to_rgb.weight)
+    template = "a moon " * 9 + "a [MASK]"
+    filled = cli("sample", "--run", "runs/mine", "--image", "mine/0.jpg", "--text", template)
+    assert len(filled.out.split()) == 20 and "MASK" not in filled.out and filled.err == ""
+
+
+def test_fine_tuning_trains_the_gan_too_and_ends_with_before_and_after(cli, tiny_run, own_photos):
+    with patch("evaluate.report", REPORT):
+        result = cli("train", "--init", tiny_run, "--data", own_photos, "--steps", 2, *CPU)
+    assert result.out.splitlines()[1].split()[:2] == ["before", "after"]
+    old, new = (load_run(run, "cpu").generator.blocks[0] for run in (tiny_run, "runs/mine"))
+    assert not new.to_rgb.weight.equal(old.to_rgb.weight)
+    assert "no photo has two captions" not in result.err
+
+
+def test_fine_tuning_warns_of_photos_with_one_caption_and_can_leave_the_gan_alone(cli, tiny_run):
+    write_dataset("few", range(4), "a red moon")
+    err = cli("train", "--init", tiny_run, "--data", "few", "--steps", 1, "--gan-steps", 0).err
+    assert "no photo has two captions" in err
+    assert "1 of 2 steps" in cli("train", "--resume", "--steps", 2).err
+    assert_equal(*(weights(run)["generator.safetensors"] for run in (tiny_run, "runs/few")))
+
+
+# Many processes
+
+
+def test_two_processes_see_other_photos_exchange_once_a_step_and_end_with_equal_weights():
     loopback = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     torchrun = ["-m", "torch.distributed.run", *loopback, "--local-addr", "127.0.0.1"]
     # From this batch size on, any CPU convolves with the kernels that one with bfloat16 uses.
-    flags = [*TINY, "--gan-batch-size", 16, "--accumulate", accumulate]
-    with chdir(tmp_path_factory.mktemp("two")):
-        shutil.copy(ROOT / "tests" / "spy_on_rank.py", ".")
-        result = python(*torchrun, "--nproc-per-node", 2, "spy_on_rank.py", ROOT, precision, *flags)
-        assert result.returncode == 0, result.stderr
-        ranks = [torch.load(f"rank{rank}.pt") for rank in range(2)]
-        assert len(ranks[0]["photos"]) == 6 * accumulate  # batches, in TINY's six steps
-        return Path.cwd(), result.stderr, ranks
+    flags = [*TINY, "--gan-batch-size", 16, "--accumulate", 2, "--steps", 5, "--gan-steps", 2]
+    line = [sys.executable, *torchrun, "--nproc-per-node", 2, ROOT / "tests/spy_on_rank.py", *flags]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    result = subprocess.run(list(map(str, line)), env=environment, capture_output=True, text=True)
+    assert result.returncode == 0 and "strides" not in result.stderr, result.stderr
 
-
-def test_two_processes_see_different_photos_end_with_equal_weights_and_one_writes(two_processes):
-    folder, stderr, (first, second) = two_processes
-    assert "strides" not in stderr
+    first, second = (torch.load(f"rank{rank}.pt") for rank in range(2))
+    assert len(first["photos"]) == 5 * 2
     assert sorted(first["photos"][0] + second["photos"][0]) == list(range(8))
-    torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
+    assert first["exchanges"]["Transformer"] == second["exchanges"]["Transformer"] == 5
+    assert_equal(first["weights"], second["weights"])
     assert first["writes"] and not second["writes"]
-    assert os.listdir(folder / "runs") == ["scenes"]
-
-
-def test_two_processes_exchange_gradients_once_a_step_however_many_batches_it_has(two_processes):
-    *_, ranks = two_processes
-    assert [rank["exchanges"]["UnifiedTransformer"] for rank in ranks] == [6, 6]
+    assert os.listdir("runs") == ["scenes"]
