@@ -248,19 +248,19 @@ def prepare(
         write_record(folder, dataset)
         seen = fingerprints.of_photos(dataset["train"])
         seen |= seen_by(Path(config.init)) if config.init else set()
-        captions = [caption for photo in photos for caption in photo.captions]
-        save_untrained(new_run(folder, config, captions, files, device), seen)
+        save_untrained(new_run(folder, config, photos, files, device), seen)
     barrier()
     run = load_run(folder, str(device))
     return run, tokenize(run, photos, files), tokenize(run, val_photos, val_files)
 
 
 def new_run(
-    folder: Path, config: Config, captions: list[str], files: list[Path], device: torch.device
+    folder: Path, config: Config, photos: list[Photo], files: list[Path], device: torch.device
 ) -> Run:
     """Both vocabularies, and an untrained Transformer. With --init, they grow from that run's."""
     torch.manual_seed(config.seed)
     parent = load_run(config.init, "cpu", to_train=True) if config.init else None
+    captions = [caption for photo in photos for caption in photo.captions]
     vocabulary = (parent.vocabulary if parent else Vocabulary()).extended(captions, config.words)
     words = pca(vocabulary.embeddings(config.bert), config.width)
     codebook = parent.codebook if parent else Codebook.fit(files, config, device)
@@ -278,6 +278,7 @@ def new_run(
     run = Run(folder, config, device, vocabulary, counts, codebook, model, generator=None)
     if parent:
         fine_tuning.inherit(run, parent)
+        fine_tuning.imprint_new_words(run, len(parent.counts), photos, files)
     return run
 
 

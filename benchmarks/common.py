@@ -60,8 +60,10 @@ def _require_same_settings(folder: Path, arguments: list[str]) -> None:
     parser = Parser("")
     add_settings(parser)
     args = parser.parse_args(arguments)
-    preset = asdict(PRESETS[args.preset or ("laptop" if args.data else "scenes")])
-    if args.data:  # a small dataset shortens the preset's schedules
+    preset = (
+        {} if args.init else asdict(PRESETS[args.preset or ("laptop" if args.data else "scenes")])
+    )
+    if args.data and not args.init:  # a small dataset shortens the preset's schedules
         del preset["transformer_steps"], preset["gan_steps"]
     wanted = preset | given_settings(args)
     if args.seed:

@@ -45,6 +45,36 @@ _PROMPTS = (
     "a black dog",
     "a white dog",
 )
+_FLOWERS = (  # each alone, and then with the others of its flower
+    (
+        "a flower with yellow petals",
+        "this flower has many long thin petals",
+        "the center of the flower is large and dark brown",
+        "the petals are bright yellow and pointed",
+        "a yellow flower with a round brown center",
+    ),
+    (
+        "a flower with large petals",
+        "this flower is purple",
+        "the petals are wide and smooth with dark veins",
+        "a light purple flower with a white center",
+        "it has five round purple petals",
+    ),
+    (
+        "a flower with many layers of petals",
+        "the petals are bright red",
+        "this red flower is shaped like a ball",
+        "its red petals are ruffled and overlapping",
+        "a dark red flower with green leaves",
+    ),
+    (
+        "a flower with a yellow center",
+        "the petals are white and thin",
+        "this flower has a ring of long white petals",
+        "its stamen are short and yellow",
+        "a white flower with many narrow petals",
+    ),
+)
 _PHOTOS = ("cat", "coffee", "astronaut", "rocket")  # scikit-image's, all in the public domain
 _EDITS = (
     ("rocket", (0, 0.7, 1, 1), "a grassy field"),
@@ -52,6 +82,7 @@ _EDITS = (
     ("rocket", (0.1, 0.45, 0.4, 1), "a man in a red shirt"),
     ("coffee", (0.35, 0.2, 0.62, 0.48), "blue water"),
 )
+_PROMPT_WIDTH = 350  # pixels, which hold the longest
 _EDITED = 192  # pixels wide: four edits and their photo are then about as wide as eight paintings
 
 
@@ -82,6 +113,24 @@ def _paintings() -> Image.Image:
     return figures.column([figures.titled(text, _drawn_by(lines[text])) for text in _PROMPTS])
 
 
+def _flowers() -> Image.Image:
+    rows = []
+    for five in _FLOWERS:
+        panels = []
+        for prompt in (five[:1], five):
+            flags = f"--text {shlex.join(prompt)} --n 3 --out OUT/x.png"
+            panels.append(_drawn_by(f"sample --run pretrained/flowers {flags}"))
+        rows.append(
+            figures.row([panels[0], figures.text_box(list(five), _PROMPT_WIDTH), panels[1]])
+        )
+    headings = ("from the first caption", "", "from all five")
+    widths = (panels[0].width, _PROMPT_WIDTH, panels[1].width)
+    rows.insert(
+        0, figures.row([figures.label(h, width=w) for h, w in zip(headings, widths, strict=True)])
+    )
+    return figures.column(rows)
+
+
 def _edits() -> Image.Image:
     rows = []
     for name, box, text in _EDITS:
@@ -105,6 +154,7 @@ def main() -> None:
     trained(Path("runs/baseline"), *BASELINE)
 
     drawn = {"captions": _captions(), "paintings": _paintings(), "edits": _edits()}
+    drawn["flowers"] = _flowers()
     for name, (line, file) in _COMMANDS.items():
         drawn[name] = _drawn_by(line.format(scene=scene_file(_SCENE)), file)
     out.mkdir(parents=True, exist_ok=True)

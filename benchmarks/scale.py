@@ -21,6 +21,7 @@ from features import kmeans
 from metrics import frechet_distance, score_captions
 from support.console import Parser, command
 from support.readers.layouts import read_captions
+from support.readers.records import Photo
 from support.tensors import write_tensors
 
 _CONFIG = replace(PRESETS["laptop"], bert="random", transformer_steps=60)  # enough to time a step
@@ -52,9 +53,9 @@ def _made_up_cache(folder: Path, photos: int) -> list[Path]:
 
 def _measure(folder: Path, files: list[Path]) -> dict[str, float]:
     sets = [_made_up_captions() for _ in files]
-    captions = [caption for each in sets for caption in each]
+    photos = [Photo(str(number), captions) for number, captions in enumerate(sets)]
     start = time.perf_counter()
-    run = train.new_run(folder, _CONFIG, captions, files, torch.device("cpu"))
+    run = train.new_run(folder, _CONFIG, photos, files, torch.device("cpu"))
     preparing = time.perf_counter() - start
 
     encoded = [[run.vocabulary.encode(caption) for caption in each] for each in sets]

@@ -1,14 +1,17 @@
 """Not in the paper: a run that starts from another, its parent, and learns a few new photos."""
 
-import math
 from dataclasses import replace
+from pathlib import Path
 
-from config import Config
+from config import MASK, Config
 
 import torch
 from torch import Tensor
 
+from data import pad
 from run_folder import Run
+from support.cache import cached
+from support.readers.records import Photo
 
 # What the parent's weights fix. Captions may be longer than the parent's, or shorter.
 INHERITED = (
@@ -16,15 +19,23 @@ INHERITED = (
     *("layers", "width", "heads", "picture_size", "gan_width"),
 )
 _WEAK_DIRECTION = 0.05  # of the strongest: fitting weaker ones would only fit noise
-_LEARNING_RATE = 2e-3
+# Each photo earns some training. A few dozen that got a hundred's would be learned by heart, and
+# the parent's English with them forgotten. The floors are what it takes to learn one new name.
+_RATE_EACH = 8e-6
+_STEPS_EACH = 4
+_GAN_STEPS_EACH = 3
+_FEWEST_PHOTOS = 25
+_FEWEST_STEPS = 200
+_MOST_RATE = 1.5  # times the parent's, whose size and optimizer set what it can bear
+_BATCH_SIZE = 32  # with few photos, a larger batch holds the same ones again
+_PAINT_EVERY = 2  # as in the paper: new shapes take as long to learn as new words
 _UNLIKELIHOOD = 0.5  # more pushes later captions off the truth, with few photos to say otherwise
-_HISTORY_STEPS = 2
-_FEWEST_STEPS = 150
-_FEWEST_GAN_STEPS = 300
+_HISTORY_STEPS = 2  # as does a history that every pass sees
 
 
-def settings(parent: Config, preset: Config, fraction: float) -> Config:
-    """The defaults of fine-tuning. `fraction` is how much of the preset's schedule photos fill."""
+def settings(parent: Config, preset: Config, photos: int) -> Config:
+    """The defaults of fine-tuning on this many photos. No stage is longer than the preset's."""
+    photos = max(photos, _FEWEST_PHOTOS)
     return replace(
         parent,
         data="",
@@ -33,16 +44,18 @@ def settings(parent: Config, preset: Config, fraction: float) -> Config:
         limit=0,
         steps=0,
         seed=0,
-        learning_rate=min(_LEARNING_RATE, parent.learning_rate),
+        learning_rate=min(_RATE_EACH * photos, _MOST_RATE * parent.learning_rate),
+        transformer_steps=min(max(_STEPS_EACH * photos, _FEWEST_STEPS), preset.transformer_steps),
+        gan_steps=min(_GAN_STEPS_EACH * photos, preset.gan_steps),
+        batch_size=min(_BATCH_SIZE, parent.batch_size),
+        paint_every=_PAINT_EVERY,
         unlikelihood=min(_UNLIKELIHOOD, parent.unlikelihood),  # so a baseline stays one
         history_steps=0 if parent.plain else _HISTORY_STEPS,
-        transformer_steps=max(_FEWEST_STEPS, math.ceil(fraction * preset.transformer_steps)),
-        gan_steps=max(_FEWEST_GAN_STEPS, math.ceil(fraction * preset.gan_steps)),
     )
 
 
 def inherit(run: Run, parent: Run) -> None:
-    """Take the parent's weights. Caption lengths and the features' statistics are the new ones."""
+    """Take the parent's weights. The captions' likely lengths are those of the new photos."""
     own = run.transformer.state_dict()
     state = parent.transformer.state_dict()
     old = len(parent.counts)
@@ -53,10 +66,34 @@ def inherit(run: Run, parent: Run) -> None:
     state["words"] = torch.cat([state["words"], bert[old:] @ bert_to_trained])
     state["word_bias"] = torch.cat([state["word_bias"], own["word_bias"][old:]])
     state["position"] = _with_rows(state["position"], own["position"])
-    state |= {name: own[name] for name in ("lengths", "standardise.mean", "standardise.spread")}
+    state["lengths"] = own["lengths"]
+    mean = state["standardise.mean"]
+    if not mean.any() or mean.shape != own["standardise.mean"].shape:  # none, or of another grid
+        state |= {name: own[name] for name in own if name.startswith("standardise.")}
     run.transformer.load_state_dict(state)
     run.counts[:old] += parent.counts
     run.generator = parent.generator
+
+
+@torch.no_grad()
+def imprint_new_words(run: Run, old: int, photos: list[Photo], files: list[Path]) -> None:
+    """Move each word after the first `old` towards those that the parent would write in its place.
+
+    A dog's name then starts out as "dog", of which BERT knows nothing. Its vector so far counts as
+    one use.
+    """
+    model = run.transformer.eval()
+    expected = torch.zeros(len(model.words) - old, old)  # each new word's uses, by the old word
+    for photo, file in zip(photos, files, strict=False):  # captions without a photo come last
+        text = pad(list(map(run.vocabulary.encode, photo.captions)), run.config.length)
+        is_new = text >= old
+        if is_new.any():
+            features = cached([file], "features").expand(len(text), -1, -1)
+            logits = model.predict_words(features, text.masked_fill(is_new, MASK)[:, None])
+            expected.index_add_(0, text[is_new] - old, logits[:, :old].softmax(1))
+    uses = 1 + expected.sum(1, keepdim=True)
+    for table in (model.words, model.word_bias[:, None]):
+        table[old:] = (table[old:] + expected @ table[:old]) / uses
 
 
 def _with_rows(trained: Tensor, fresh: Tensor) -> Tensor:

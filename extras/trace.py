@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from config import CAPTIONS, CELLS, GRID, MASK, PAD, SPECIAL
+from config import CAPTIONS, CELLS, GRID, MASK, PAD, PATCH, SPECIAL
 
 import torch
 import torch.nn.functional as F
@@ -139,11 +139,11 @@ def of_painting(
     """`text` (N, L), `start` (64,) and `states` (steps, 64) are one painting's."""
     panels = [_heading("each pass: its cells as mean patches, and grey where they are masked")]
     is_masked = (states == MASK).view(-1, 1, GRID, GRID).cpu()
-    pictures = mosaic(run.codebook.patches, states.cpu(), _TILE)
-    pictures = pictures.masked_fill(F.interpolate(is_masked.float(), _TILE).bool(), 0.5)
+    pictures = mosaic(run.codebook.patches, states.cpu(), GRID * PATCH)
+    pictures = pictures.masked_fill(F.interpolate(is_masked.float(), GRID * PATCH).bool(), 0.5)
     labels = [f"step {number}" for number in range(1, len(states) + 1)]
     _print_grids(labels, ~is_masked[:, 0])
-    tiles = [*map(to_image, pictures), painting.resize((_TILE, _TILE))]
+    tiles = [image.resize((_TILE, _TILE)) for image in (*map(to_image, pictures), painting)]
     panels.append(figures.tiles([*labels, "generator"], tiles))
 
     ids, maps = word_cells(run, text, start)

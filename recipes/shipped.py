@@ -78,8 +78,7 @@ def begin(folder: Path, config: Config, sources: Sources, device: torch.device) 
     """
     if not has_begun(folder):
         photos, files = extract(sources.real, config, device)
-        captions = [caption for photo in photos + sources.imagined for caption in photo.captions]
-        run = train.new_run(folder, config, captions, files, device)
+        run = train.new_run(folder, config, photos + sources.imagined, files, device)
         save_untrained(run, sources.fingerprints())
     write_config(folder, config)
     return load_run(folder, str(device))

@@ -79,13 +79,11 @@ def _new_runs(args: Namespace, given: dict) -> list[_Plan]:
         raise InputError("--gan-steps 0 leaves nothing to paint with; use --task i2t")
 
     dataset = load_dataset(replace(preset, **given))
-    fraction = 1.0
-    if args.data and args.preset != "paper":
-        fraction = min(len(dataset["train"]) / _FULL_DATASET, 1)
+    photos = len(dataset["train"])
     if parent:
-        config = fine_tuning.settings(parent.config, preset, fraction)
-    else:
-        fraction = max(fraction, _LEAST_SCHEDULE)
+        config = fine_tuning.settings(parent.config, preset, photos)
+    elif args.data and args.preset != "paper":
+        fraction = min(max(photos / _FULL_DATASET, _LEAST_SCHEDULE), 1)
         steps: dict = {name: math.ceil(fraction * getattr(preset, name)) for name in _LENGTHS}
         config = replace(preset, **steps)
     config = replace(config, **given)

@@ -27,6 +27,7 @@ from extras import scenes
 from run_folder import load_run, read_config
 from support import reports
 from support.checkpoints import locked
+from support.tensors import write_tensors
 
 pytestmark = pytest.mark.usefixtures("no_report", "quick_resnets")
 REPORT = evaluate.report
@@ -337,6 +338,19 @@ def test_fine_tuning_starts_from_the_old_weights_with_new_words_and_longer_capti
     template = "a moon " * 9 + "a [MASK]"
     filled = cli("sample", "--run", "runs/mine", "--image", "mine/0.jpg", "--text", template)
     assert len(filled.out.split()) == 20 and "MASK" not in filled.out and filled.err == ""
+
+
+def test_a_new_word_starts_as_the_one_that_the_parent_would_write(cli, tiny_run, own_photos):
+    parent = shutil.copytree(tiny_run, "parent")
+    run = load_run(parent, "cpu")
+    circle = run.vocabulary.ids["circle"]
+    run.transformer.word_bias.data[circle] = 50  # so it writes nothing else
+    write_tensors(Path("parent/transformer.safetensors"), run.transformer.state_dict())
+    still = ["--steps", 1, "--learning-rate", 0, "--task", "i2t"]
+    cli("train", "--init", parent, "--data", own_photos, *still, *CPU)
+    model = load_run("runs/mine", "cpu").transformer
+    assert torch.cosine_similarity(model.words[-1], model.words[circle], dim=0) > 0.95
+    assert 40 < model.word_bias[-1] < 50
 
 
 def test_fine_tuning_trains_the_gan_too_and_ends_with_before_and_after(cli, tiny_run, own_photos):
