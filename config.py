@@ -179,6 +179,9 @@ PRESETS = {
         picture_size=128,
         gan_steps=4000,
         gan_warmup=0.02,
+        history_steps=2,  # with sampling, fewer captions name a false colour
+        caption_temperature=0.5,
+        paint_temperature=1.15,  # cooler paintings are cleaner, and less varied than real flowers
     ),
     "gpu": _GPU,
     "paper": replace(

@@ -108,7 +108,7 @@ def main() -> None:
     }
     captioners = {name: tuned(run, task="i2t") for name, run in runs.items()}
     score_table(captioners, everyday[_KNOWN:], ("cider_avg", "div2", "flawed"))
-    _shipped_flowers(flowers["test"])
+    _shipped_flowers(flowers["test"][::2])
 
 
 if __name__ == "__main__":

@@ -82,7 +82,7 @@ _EDITS = (
     ("rocket", (0.1, 0.45, 0.4, 1), "a man in a red shirt"),
     ("coffee", (0.35, 0.2, 0.62, 0.48), "blue water"),
 )
-_PROMPT_WIDTH = 350  # pixels, which hold the longest
+_PROMPT_WIDTH = 400  # pixels, which hold the longest
 _EDITED = 192  # pixels wide: four edits and their photo are then about as wide as eight paintings
 
 

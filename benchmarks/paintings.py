@@ -66,7 +66,8 @@ def main() -> None:
 
     extractor = FeatureExtractor("resnet50", run.device, len(files))
     real = extractor.features(originals)
-    other_paths = [photo.path for photo in dataset["train"][: len(photos)]]
+    stride = max(1, len(dataset["train"]) // len(photos))  # a dataset may be sorted by kind
+    other_paths = [photo.path for photo in dataset["train"][::stride][: len(photos)]]
     others = extractor.of_files(other_paths, run.config.picture_size)
     header(f"{len(photos)} pictures", extractor.name, "pairwise retrieval (percent)")
     row("other real photos", frechet_distance(real, others), "")
