@@ -102,7 +102,7 @@ def _sample_photo(name: str) -> Path:
 
 def _captions() -> Image.Image:
     runs = {name: load_run(name, "cpu") for name in ("pretrained/baseline", "pretrained")}
-    rows = []
+    rows: list[list] = []
     for path in map(_sample_photo, _PHOTOS):
         rows.append([Image.open(path), *(sample.caption(run, path) for run in runs.values())])
     return figures.sheet(rows, ["", *runs])
