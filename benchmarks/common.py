@@ -21,7 +21,7 @@ from support.checkpoints import planned_steps, saved_step
 from support.console import InputError, Parser
 from support.flags import add_settings, given_settings
 from support.readers.records import Photo
-from support.tables import LABELS
+from support.tables import LABELS, as_text
 
 Row = tuple[dict[str, Any], tuple]  # what is patched, and the flags that train.py gets
 NO_WAITING = {"sample.has_surer_rival": lambda _, __, masked: masked & ~masked}
@@ -60,12 +60,12 @@ def _require_same_settings(folder: Path, arguments: list[str]) -> None:
     parser = Parser("")
     add_settings(parser)
     args = parser.parse_args(arguments)
-    preset = (
-        {} if args.init else asdict(PRESETS[args.preset or ("laptop" if args.data else "scenes")])
-    )
-    if args.data and not args.init:  # a small dataset shortens the preset's schedules
-        del preset["transformer_steps"], preset["gan_steps"]
-    wanted = preset | given_settings(args)
+    wanted = given_settings(args)
+    if not args.init:  # or else the other settings are its parent's
+        preset = asdict(PRESETS[args.preset or ("laptop" if args.data else "scenes")])
+        if args.data:  # a small dataset shortens the preset's schedules
+            del preset["transformer_steps"], preset["gan_steps"]
+        wanted = preset | wanted
     if args.seed:
         [wanted["seed"]] = args.seed
     saved = asdict(read_config(folder))
@@ -104,13 +104,12 @@ def result_table(results: dict[str, list[Result]], keys: tuple[str, ...]) -> Non
 
 
 def _cell(record: dict, key: str) -> str:
-    decimals = 2 if key == "objects_named" else 1  # which only goes from 0 to 3
-    score = f"{record[key]:.{decimals}f}"
+    score = as_text(key, record[key])
     difference = record.get("differences", {}).get(key)
     if not difference or not difference["interval"]:
         return score
     low, high = difference["interval"]
-    return f"{score} ± {(high - low) / 2:.{decimals}f}"
+    return f"{score} ± {as_text(key, (high - low) / 2)}"
 
 
 def seconds(work: Callable[[], object], repeats: int = 1) -> float:

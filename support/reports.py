@@ -28,9 +28,9 @@ _PANEL_HEIGHT = 2.2
 _LEGEND_HEIGHT = 0.4
 
 
-def sheet(results: list[tuple[str, Result]], photos: int = _ON_SHEET) -> Image.Image:
+def sheet(results: list[tuple[str, Result]]) -> Image.Image:
     """The first photos, with each run's captions and then each run's paintings."""
-    shown = results[0][1].photos[:photos]
+    shown = results[0][1].photos[:_ON_SHEET]
     columns: list[list] = [[open_photo(photo.path) for photo in shown]]
     headings = ["photo"]
     for name, result in results:

@@ -28,7 +28,7 @@ LABELS = {
 _SMALL_SCORES = ("objects_named", "confidence_r")  # their range is too narrow for one decimal
 
 
-def _as_text(key: str, value: float | str, sign: str = "") -> str:
+def as_text(key: str, value: float | str, sign: str = "") -> str:
     decimals = 2 if key in _SMALL_SCORES else 1
     return f"{value:{sign}.{decimals}f}" if isinstance(value, float) else printable(str(value))
 
@@ -75,18 +75,18 @@ def _covers_seeds(first: dict, other: dict) -> bool:
 
 
 def _score_cell(key: str, record: dict) -> str:
-    score = _as_text(key, record.get(key, ""))
+    score = as_text(key, record.get(key, ""))
     std = record.get("std", {}).get(key)
-    return score if std is None else f"{score} ± {_as_text(key, std)}"
+    return score if std is None else f"{score} ± {as_text(key, std)}"
 
 
 def _difference_cell(key: str, difference: dict | None) -> str:
     if difference is None:
         return ""
-    value = _as_text(key, difference["value"], sign="+")
+    value = as_text(key, difference["value"], sign="+")
     if difference["interval"] is None:
         return f"{value} [too few photos]"
     low, high = difference["interval"]
-    ends = ", ".join(_as_text(key, end, sign="+") for end in (low, high))
+    ends = ", ".join(as_text(key, end, sign="+") for end in (low, high))
     doubt = "?" if low <= 0 <= high else " "
     return f"{value} [{ends}]{doubt}"
