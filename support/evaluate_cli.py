@@ -21,7 +21,7 @@ from support.flags import add_decoding_flags, unread_decoding_flags, with_decodi
 from support.readers.records import Photo
 from support.readers.splits import SPLITS
 from support.tables import print_table
-from support.writes import remove_ours, require_writable, save
+from support.writes import is_ours, remove_ours, require_writable, save
 
 _Rows = list[tuple[str, list[Run]]]
 _RESULTS = re.compile(r"captions-[1-9][0-9]*\.jsonl|curves\.png")  # which not every command writes
@@ -70,11 +70,8 @@ def plan(args: Namespace) -> tuple[_Rows, list[Photo]]:
     photos = _photos_to_score(runs, data, args.split)
     if args.out:
         outputs = [args.out / name for name in _output_names(rows)]
-        require_writable(outputs)
-        read = {Path(path).resolve() for path in data.datasets}
-        for path in [*outputs, *_earlier_results(args.out)]:
-            if path.resolve() in read:
-                raise InputError(f"{path}: --out would overwrite an input; name another")
+        to_remove = filter(is_ours, _earlier_results(args.out))
+        require_writable([*outputs, *to_remove], inputs=data.datasets)
     return rows, photos
 
 
@@ -142,7 +139,7 @@ def _output_names(rows: _Rows) -> list[str]:
 
 
 def _earlier_results(folder: Path) -> list[Path]:
-    return [path for path in sorted(folder.iterdir()) if _RESULTS.fullmatch(path.name)]
+    return [path for path in sorted(folder.glob("*")) if _RESULTS.fullmatch(path.name)]
 
 
 def finish(

@@ -88,16 +88,7 @@ def plan(run: Run, args: Namespace) -> None:
         if args.trace and args.n * max(1, len(args.image)) > _MOST_TRACED:
             raise InputError(f"{_trace_path(args)}: holds {_MOST_TRACED} results at most")
         outputs = [args.out, _trace_path(args)] if args.trace else [args.out]
-        _require_no_input(outputs, [*args.image, args.edit])
-
-
-def _require_no_input(outputs: list[Path], inputs: Iterable[Path | None]) -> None:
-    """A picture of our own could be replaced, were it not what the command reads."""
-    require_writable(outputs)
-    read = {path.resolve() for path in inputs if path}
-    for path in outputs:
-        if path.resolve() in read:
-            raise InputError(f"{path}: --out would overwrite an input; name another")
+        require_writable(outputs, inputs=[*args.image, args.edit])
 
 
 def _trace_path(args: Namespace) -> Path:

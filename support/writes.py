@@ -85,11 +85,17 @@ def _digest(name: str, content: bytes) -> bytes:
     return hashlib.sha256(os.fsencode(name) + content).hexdigest().encode()
 
 
-def require_writable(paths: Iterable[Path]) -> None:
-    """Refuse, before the work starts, what may not or cannot be written."""
+def require_writable(paths: Iterable[Path], inputs: Iterable[str | Path | None] = ()) -> None:
+    """Refuse, before the work starts, what may not or cannot be written.
+
+    A file of our own could be replaced, unless it is among the `inputs` that the command reads.
+    """
+    read = {Path(path).resolve() for path in inputs if path}
     for path in paths:
         with failing_as(f"{path}: cannot be written ({{cause}})"):
             _require_replaceable(path)
+            if path.resolve() in read:
+                raise InputError(f"{path}: --out would overwrite an input; name another")
             path.parent.mkdir(parents=True, exist_ok=True)
             if not os.access(path.parent, os.W_OK):
                 raise InputError(f"{path}: cannot be written, since its folder is read-only")
