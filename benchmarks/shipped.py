@@ -5,7 +5,7 @@ python -m benchmarks.shipped --data coco/dataset_coco.json --tune-on everyday
 `--data` is scored whole, so it must be photos that the model has not trained on.
 """
 
-from config import Config
+from config import PLAIN, Config
 
 import evaluate
 from benchmarks.common import NO_WAITING, patched, result_table, tuned
@@ -47,12 +47,13 @@ def main() -> None:
     sampled = _as_diverse(baseline, method, load_dataset(Config(data=args.tune_on))["val"])
 
     runs = {"pretrained": method, "pretrained/baseline": baseline}
+    runs |= {f"{name}, `--plain`": tuned(run, **PLAIN) for name, run in runs.items()}
     runs[f"the baseline at temperature {sampled.config.caption_temperature}"] = sampled
     runs |= {f"pretrained, {steps}-pass": tuned(method, caption_steps=steps) for steps in _PASSES}
     results = {name: [evaluate.measure(run, photos)] for name, run in runs.items()}
     with patched(NO_WAITING):
-        for name in ("pretrained", f"pretrained, {_PASSES[0]}-pass"):
-            results[f"{name}, no rival waits"] = [evaluate.measure(runs[name], photos)]
+        name = f"pretrained, {_PASSES[0]}-pass"
+        results[f"{name}, no rival waits"] = [evaluate.measure(runs[name], photos)]
     result_table(results, _KEYS)
 
 

@@ -150,7 +150,7 @@ def print_captions(
             print(*map(printable, texts), sep="\n", flush=True)
         repeats = len(texts) - len(set(texts))
         if repeats:
-            note(f"{path}: {repeats} captions are repeats; try --temperature 0.5")
+            note(f"{path}: {repeats} captions are repeats; try a higher --temperature")
     return records
 
 

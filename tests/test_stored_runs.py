@@ -14,6 +14,10 @@ from run_folder import load_run
 
 PINS = json.loads((pins.FOLDER / "pins.json").read_bytes())
 OLD = ["format_1", "format_2/one-way", "format_2/causal", "format_2/full"]
+# The same weights are now shipped with other decoding.
+AS_RELEASED = dict.fromkeys(
+    ("pretrained", "pretrained/baseline"), "--history-steps 0 --temperature 0"
+)
 
 
 def files_of(folder):
@@ -25,7 +29,7 @@ def files_of(folder):
 )
 def test_it_writes_the_same_captions(run, case):
     pinned = PINS["captions"][run][case]
-    written = pins.captions(run, case)
+    written = pins.captions(run, case, AS_RELEASED.get(run, ""))
     assert written["captions"] == pinned["captions"]
     assert written["confidence"] == pytest.approx(pinned["confidence"], abs=0.011)
 

@@ -146,12 +146,12 @@ def _change_settings(run: str, **settings: Any) -> None:
     path.write_text(json.dumps(saved, indent=2) + "\n")
 
 
-def captions(run: str, case: str) -> dict[str, list]:
+def captions(run: str, case: str, flags: str = "") -> dict[str, list]:
     """Each photo's captions, and the confidence of each."""
     lay_out(run)
     if case == "heuristics":
         _change_settings(run, fluency=0.6, grounding=12.0)
-    command = f"--run {run} --json {_CAPTION_FLAGS[case]} --image {_PHOTOS}"
+    command = f"--run {run} --json {flags} {_CAPTION_FLAGS[case]} --image {_PHOTOS}"
     if _is_shipped(run):
         with patch("run_folder.Run.backbone", _made_up_backbone(run)):
             printed = call("sample", f"{command} cache/scenes/2.png")
