@@ -83,7 +83,7 @@ class Config:
 
     # Decoding: the defaults of sample.py and evaluate.py for this run
     caption_steps: int = _setting(8, "mask-predict steps for a caption", low=1, high=MOST_STEPS)
-    history_steps: int = _setting(0, "only this many of them see the history; 0 is all")
+    history_ratio: float = _setting(1.0, "the ratio of them that sample, and see history", high=1)
     order: str = _setting("confidence", "which words are unmasked first", "confidence", "left")
     diversity: float = _setting(0.0, "how far a word's logit drops for each earlier use")
     caption_temperature: float = _setting(0.0, "randomness of captions; 0 is the arg-max", high=100)
@@ -102,11 +102,20 @@ class Config:
         """Side of the photo as the backbone reads it."""
         return _SIGLIP_SIZE if self.backbone == "siglip" else self.photo_size
 
+    def plans(self, step: int, earlier: int) -> bool:
+        """Whether this step of a caption, after `earlier` ones, sees them and is sampled.
+
+        In the paper all steps are alike. But only the first few plan how a caption will differ,
+        and a first caption has nothing to differ from.
+        """
+        is_early = (step - 1) / self.caption_steps < self.history_ratio
+        return self.history_ratio == 1 or (is_early and earlier > 0)
+
 
 # The paper's decoding: the arg-max, with nothing added to the logits.
 PLAIN: dict[str, Any] = {
     "plain": True,
-    "history_steps": 0,
+    "history_ratio": 1.0,
     "diversity": 0.0,
     "caption_temperature": 0.0,
     "paint_temperature": 0.0,
@@ -179,8 +188,8 @@ PRESETS = {
         picture_size=128,
         gan_steps=4000,
         gan_warmup=0.02,
-        history_steps=2,  # with sampling, fewer captions name a false colour
-        caption_temperature=0.5,
+        history_ratio=0.25,  # with sampling, fewer captions name a false colour
+        caption_temperature=0.8,
         paint_temperature=1.15,  # cooler paintings are cleaner, and less varied than real flowers
     ),
     "gpu": _GPU,

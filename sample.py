@@ -153,11 +153,13 @@ def predict_words(
     config = run.config
     masked = words == MASK
     row, _ = masked.nonzero(as_tuple=True)  # of each mask
-    # Not in the paper: the first passes plan a caption. The rest mend its grammar better alone.
-    shown = history[:, :0] if 0 < config.history_steps < step else history
+    # Not in the paper: after the passes that plan it, a caption is finished alone, by the arg-max.
+    plans = config.plans(step, earlier=history.shape[1])
+    shown = history if plans else history[:, :0]
+    temperature = config.caption_temperature if plans else 0.0
     logits = run.transformer.predict_words(features, torch.cat([shown, words[:, None]], dim=1))
     logits = logits + word_bias(run, history)[row]
-    guess, confidence = choose(logits, words, config.caption_temperature, noise)
+    guess, confidence = choose(logits, words, temperature, noise)
     log_p[masked] = confidence[masked]
 
     again = schedule(start, step / config.caption_steps)

@@ -30,7 +30,7 @@ _MOST_RATE = 1.5  # times the parent's, whose size and optimizer set what it can
 _BATCH_SIZE = 32  # with few photos, a larger batch holds the same ones again
 _PAINT_EVERY = 2  # as in the paper: new shapes take as long to learn as new words
 _UNLIKELIHOOD = 0.5  # more pushes later captions off the truth, with few photos to say otherwise
-_HISTORY_STEPS = 2  # as does a history that every pass sees
+_HISTORY_RATIO = 0.25  # as does a history that every pass sees
 
 
 def settings(parent: Config, preset: Config, photos: int) -> Config:
@@ -50,7 +50,7 @@ def settings(parent: Config, preset: Config, photos: int) -> Config:
         batch_size=min(_BATCH_SIZE, parent.batch_size),
         paint_every=_PAINT_EVERY,
         unlikelihood=min(_UNLIKELIHOOD, parent.unlikelihood),  # so a baseline stays one
-        history_steps=0 if parent.plain else _HISTORY_STEPS,
+        history_ratio=1.0 if parent.plain else _HISTORY_RATIO,
     )
 
 

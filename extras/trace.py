@@ -92,7 +92,7 @@ def _replay(run: Run, features: Tensor, history: Tensor, start: Tensor, states: 
     after_each = []
     for step, (before, after) in enumerate(itertools.pairwise([start, *states]), 1):
         masked = before == MASK
-        shown = history[:0] if 0 < run.config.history_steps < step else history
+        shown = history if run.config.plans(step, earlier=len(history)) else history[:0]
         all_words = _word_probabilities(run, features, shown, before)  # (B, M, V)
         p[:, masked] = all_words[:, range(all_words.shape[1]), after[masked]]
         after_each.append(p.clone())

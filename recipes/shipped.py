@@ -54,8 +54,8 @@ ROOT = replace(
     gan_width=24,
     gan_steps=5000,
     gan_warmup=0.01,  # 50 steps: the mean patches are a good start already
-    history_steps=2,
-    caption_temperature=0.7,  # as varied as when every pass sees the history, and truer
+    history_ratio=0.25,
+    caption_temperature=1.2,  # as varied as when every pass sees the history, and truer
     paint_temperature=1.4,  # cooler paintings leave their subject out; hotter ones look less real
     guidance=1.0,  # more makes flat patches of the colour that was asked for
 )

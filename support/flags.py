@@ -76,7 +76,7 @@ def add_decoding_flags(parser: argparse.ArgumentParser) -> None:
     amount = number(float, 0, _MOST_RANDOM)
     add("--plain", action="store_true", help="the paper's arg-max, with no guidance or penalty")
     add("--steps", type=number(int, 1, MOST_STEPS), metavar="K", help="mask-predict steps")
-    add("--history-steps", type=number(int), metavar="K", help="those that see earlier captions")
+    add("--history-ratio", type=number(float, 0, 1), help="of them, that sample and see history")
     add("--order", choices=("confidence", "left"), help="which words are unmasked first")
     add("--temperature", type=amount, help="randomness; 0 takes the arg-max")
     add("--seed", type=number(int), help="seed of the randomness (default: 0)")
@@ -86,7 +86,7 @@ def add_decoding_flags(parser: argparse.ArgumentParser) -> None:
 
 def with_decoding_flags(config: Config, args: argparse.Namespace, task: str) -> Config:
     """--steps and --temperature are for the directions of `task`. A flag overrules --plain."""
-    names = ("history_steps", "order", "diversity", "guidance")
+    names = ("history_ratio", "order", "diversity", "guidance")
     flags = {name: getattr(args, name) for name in names}
     if task != "t2i":
         flags |= {"caption_steps": args.steps, "caption_temperature": args.temperature}
@@ -97,7 +97,7 @@ def with_decoding_flags(config: Config, args: argparse.Namespace, task: str) -> 
 
 
 def unread_decoding_flags(configs: list[Config], captions: bool, paints: bool) -> list[str]:
-    unread = [] if captions else ["history_steps", "order", "diversity"]
+    unread = [] if captions else ["history_ratio", "order", "diversity"]
     if not paints:
         unread.append("guidance")
         if not any(config.caption_temperature or config.diversity for config in configs):

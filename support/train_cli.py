@@ -38,7 +38,7 @@ _LENGTHS = ("transformer_steps", "gan_steps")
 _RATES = ("learning_rate", "generator_rate", "discriminator_rate")
 _FREE_ON_RESUME = {"data", "more_data", "images", "steps", *_LENGTHS, *_RATES}
 _TAKEN = "go on with --resume, or name another --out"
-_OF_CAPTIONING = ("unlikelihood", "seen_cells", "feature_dropout", "caption_steps", "history_steps")
+_OF_CAPTIONING = ("unlikelihood", "seen_cells", "feature_dropout", "caption_steps", "history_ratio")
 _OF_PAINTING = ("prompt_captions", "paint_steps", "guidance", "gan_steps", "gan_width")
 
 

@@ -264,11 +264,23 @@ def test_a_caption_sees_the_given_and_earlier_captions_whole_and_past_five_the_l
             assert list(map(VOCABULARY.decode, history)) == captions[:earlier][-4:]
 
 
-@pytest.mark.parametrize(("history_steps", "shown"), [(0, [2, 2, 2, 2]), (2, [2, 2, 1, 1])])
-def test_the_history_can_be_kept_to_the_first_passes(history_steps, shown):
+@pytest.mark.parametrize(
+    ("ratio", "steps", "shown"), [(1, 3, [2, 2, 2]), (0.5, 4, [2, 2, 1, 1]), (0.25, 2, [2, 1])]
+)
+def test_the_history_can_be_kept_to_the_first_passes(ratio, steps, shown):
     model = Script([3] * 8, [1] * 8)
-    model.write(given=["b c"], history_steps=history_steps)
+    model.write(given=["b c"], history_ratio=ratio, caption_steps=steps)
     assert [text.shape[1] for text in model.shown] == shown
+
+
+def test_only_the_passes_that_see_a_history_are_then_sampled():
+    model = Script([3] * 8, [1] * 8)
+    hot = {"history_ratio": 0.25, "caption_temperature": 100.0}
+    assert model.fill(**hot)[-1].tolist() == [3] * 8
+    steps = model.fill(given=["b c"], **hot)
+    is_planned = steps[0] != MASK
+    assert (steps[-1, is_planned] != 3).any()
+    assert (steps[-1, ~is_planned] == 3).all()
 
 
 # A picture

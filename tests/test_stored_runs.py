@@ -16,7 +16,7 @@ PINS = json.loads((pins.FOLDER / "pins.json").read_bytes())
 OLD = ["format_1", "format_2/one-way", "format_2/causal", "format_2/full"]
 # The same weights are now shipped with other decoding.
 AS_RELEASED = dict.fromkeys(
-    ("pretrained", "pretrained/baseline"), "--history-steps 0 --temperature 0"
+    ("pretrained", "pretrained/baseline"), "--history-ratio 1 --temperature 0"
 )
 
 

@@ -40,7 +40,7 @@ _DEFAULTS: dict[str, Any] = {
 # The settings that were tuned to the old model, and that a migrated run takes from Config.
 _RENEWED = (
     *("optimizer", "learning_rate", "weight_decay", "feature_dropout"),
-    *("caption_steps", "history_steps", "order", "diversity", "caption_temperature"),
+    *("caption_steps", "history_ratio", "order", "diversity", "caption_temperature"),
     *("paint_steps", "paint_temperature", "guidance", "close_up", "plain"),
 )
 _SQUARE_GRIDS = (1, 4, 16, 64)  # the numbers of cells that today's captioning can read
