@@ -30,7 +30,7 @@ from torch import Tensor
 from extras import editing, trace
 from extras.confidence import confidence_of
 from model import coarser
-from run_folder import SHIPPED, Run, load_run
+from run_folder import SHIPPED, Run, load_run, word_frequency
 from support import prompts, sample_cli
 from support.console import InputError, command
 from support.noise import Noise, name_key, photo_keys
@@ -41,6 +41,8 @@ _Predict = Callable[[Tensor, int], tuple[Tensor, Tensor, Tensor]]
 
 _NEVER = -1e4  # the logit of a token that may not be chosen
 _CANDIDATES = 3  # lengths at which a caption is written, side by side
+_REPETITION_PENALTY = 4.0  # in logits: only a word that the model is sure of comes twice
+_COMMON = 0.01  # words that make up more of all text than this, such as "a", come as they like
 _SLOW_START = 2  # few cells are unmasked at first: drawn at once, they disagree on the background
 _CHOICE_NOISE = 4.5  # MaskGIT's noise on confidence, without which plain cells all come first
 
@@ -157,9 +159,10 @@ def predict_words(
     plans = config.plans(step, earlier=history.shape[1])
     shown = history if plans else history[:, :0]
     temperature = config.caption_temperature if plans else 0.0
+    penalty = 0.0 if plans else _REPETITION_PENALTY
     logits = run.transformer.predict_words(features, torch.cat([shown, words[:, None]], dim=1))
-    logits = logits + word_bias(run, history)[row]
-    guess, confidence = choose(logits, words, temperature, noise)
+    bias = word_bias(run, history) - penalty * would_repeat(run, words)  # (B, V)
+    guess, confidence = choose(logits + bias[row], words, temperature, noise)
     log_p[masked] = confidence[masked]
 
     again = schedule(start, step / config.caption_steps)
@@ -252,6 +255,14 @@ def word_bias(run: Run, history: Tensor) -> Tensor:
     bias = torch.where(is_word, 0.0, _NEVER).repeat(len(history), 1)
     used = history.flatten(1)
     return bias.scatter_add(1, used, torch.full_like(used, -run.config.diversity, dtype=bias.dtype))
+
+
+def would_repeat(run: Run, words: Tensor) -> Tensor:
+    """A caption's uncommon words, (B, V). With masks to spare, it says "a cup and a cup"."""
+    is_uncommon = (word_frequency(run.counts) < _COMMON).to(run.device)
+    is_used = is_uncommon.new_zeros(len(words), len(is_uncommon))
+    is_used.scatter_(1, words.clamp(min=PAD), True)
+    return is_used & is_uncommon
 
 
 def has_surer_rival(guess: Tensor, confidence: Tensor, masked: Tensor) -> Tensor:

@@ -16,8 +16,8 @@ from support.readers.records import Photo
 
 _KEYS = ("words", "div1", "div2", "cider_best", "cider_avg", "flawed")
 _PASSES = (4, 2, 1)
-_HOTTEST = 2.0  # no useful caption is sampled above this temperature
-_HALVINGS = 6  # of the range of temperatures, which finds one to within 0.03
+_HOTTEST = 4.0  # at which the planned words are all but random
+_HALVINGS = 7  # of the range of temperatures, which finds one to within 0.03
 
 
 def _as_diverse(baseline: Run, method: Run, photos: list[Photo]) -> Run:
@@ -50,7 +50,10 @@ def main() -> None:
     runs |= {f"{name}, `--plain`": tuned(run, **PLAIN) for name, run in runs.items()}
     runs[f"the baseline at temperature {sampled.config.caption_temperature}"] = sampled
     runs |= {f"pretrained, {steps}-pass": tuned(method, caption_steps=steps) for steps in _PASSES}
+    runs["pretrained, every pass alike"] = tuned(method, history_ratio=1, caption_temperature=0)
     results = {name: [evaluate.measure(run, photos)] for name, run in runs.items()}
+    with patched({"sample._REPETITION_PENALTY": 0}):
+        results["pretrained, no repetition penalty"] = [evaluate.measure(method, photos)]
     with patched(NO_WAITING):
         name = f"pretrained, {_PASSES[0]}-pass"
         results[f"{name}, no rival waits"] = [evaluate.measure(runs[name], photos)]

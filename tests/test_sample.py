@@ -53,6 +53,7 @@ class Script:
 
     lengths = torch.tensor([8, 7, 6, 5, 4, 3, 2, 1])
     side = 8
+    counts = torch.ones(len(VOCABULARY.tokens))  # every word is common
 
     def __init__(self, tokens, sureness):
         one_hot = F.one_hot(torch.tensor(list(tokens)), len(VOCABULARY.tokens))
@@ -70,7 +71,7 @@ class Script:
 
     def run(self, settings):
         config = replace(CONFIG, **{"paint_temperature": 0.0, "guidance": 0.0} | settings)
-        parts = {"counts": None, "codebook": None, "generator": lambda _, noise: noise}
+        parts = {"counts": self.counts, "codebook": None, "generator": lambda _, noise: noise}
         return Run(Path(), config, torch.device("cpu"), VOCABULARY, transformer=self, **parts)
 
     def states(self, n=1, given=(), seed=0, **settings):
@@ -281,6 +282,17 @@ def test_only_the_passes_that_see_a_history_are_then_sampled():
     is_planned = steps[0] != MASK
     assert (steps[-1, is_planned] != 3).any()
     assert (steps[-1, ~is_planned] == 3).all()
+
+
+def test_a_caption_is_finished_without_an_uncommon_word_twice_unless_the_model_is_sure():
+    def uses(sureness, count, ratio=0.25):
+        model = Script([3] * 8, [sureness] * 8)
+        model.counts = torch.full_like(model.counts, 1000).index_fill(0, torch.tensor(3), count)
+        return model.fill(history_ratio=ratio)[-1].tolist().count(3)
+
+    assert uses(sureness=2, count=1) == 1
+    assert uses(sureness=9, count=1) == uses(sureness=2, count=1000) == 8
+    assert uses(sureness=2, count=1, ratio=1) == 8
 
 
 # A picture
