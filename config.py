@@ -54,18 +54,19 @@ class Config:
     length: int = _setting(16, "tokens in a caption", low=4, high=64)
 
     # The Transformer
-    layers: int = _setting(3, "Transformer blocks", low=1, high=1000)
+    layers: int = _setting(4, "Transformer blocks", low=1, high=1000)
     width: int = _setting(192, "size of a token's vector", low=8, high=_WIDEST)
     heads: int = _setting(3, "attention heads", low=1)
     seen_cells: int = _setting(16, "captioning averages the grid to this many cells", 1, 4, 16, 64)
     dropout: float = _setting(0.0, "dropout inside the Transformer", high=0.9)
-    feature_dropout: float = _setting(0.0, "dropout of a photo's features", high=0.9)
-    smoothing: float = _setting(0.1, "label smoothing", high=0.9)
+    feature_dropout: float = _setting(0.7, "dropout of a photo's features", high=0.9)
+    # It would teach a small painter to give every token a chance in every cell.
+    smoothing: float = _setting(0.0, "label smoothing", high=0.9)
     unlikelihood: float = _setting(2.0, "weight of the unlikelihood loss; 0 is the baseline")
-    transformer_steps: int = _setting(9000, "training steps of the Transformer", low=1)
-    paint_every: float = _setting(3.0, "with --task both, one step in this many paints", low=1.1)
+    transformer_steps: int = _setting(20_000, "training steps of the Transformer", low=1)
+    paint_every: float = _setting(6.0, "with --task both, one step in this many paints", low=1.1)
     prompt_captions: int = _setting(CAPTIONS, "most captions in a prompt", low=1, high=CAPTIONS)
-    batch_size: int = _setting(32, "photos in a batch, in each process", low=1, high=2**20)
+    batch_size: int = _setting(48, "photos in a batch, in each process", low=1, high=2**20)
     accumulate: int = _setting(1, "batches whose gradients add up to one step", low=1)
     optimizer: str = _setting("muon", "for the blocks' matrices", "adamw", "muon")
     learning_rate: float = _setting(3e-3, "peak learning rate of the Transformer")
@@ -83,12 +84,12 @@ class Config:
 
     # Decoding: the defaults of sample.py and evaluate.py for this run
     caption_steps: int = _setting(8, "mask-predict steps for a caption", low=1, high=MOST_STEPS)
-    history_ratio: float = _setting(1.0, "the ratio of them that sample, and see history", high=1)
+    history_ratio: float = _setting(0.25, "ratio of them that sample, and see history", high=1)
     order: str = _setting("confidence", "which words are unmasked first", "confidence", "left")
     diversity: float = _setting(0.0, "how far a word's logit drops for each earlier use")
-    caption_temperature: float = _setting(0.0, "randomness of captions; 0 is the arg-max", high=100)
+    caption_temperature: float = _setting(1.2, "randomness of captions; 0 is the arg-max", high=100)
     paint_steps: int = _setting(8, "mask-predict steps for a picture", low=1, high=MOST_STEPS)
-    paint_temperature: float = _setting(0.9, "randomness of painting; 0 is the arg-max")
+    paint_temperature: float = _setting(1.2, "randomness of painting; 0 is the arg-max")
     guidance: float = _setting(2.0, "how far painting leans from no prompt towards the prompt")
     close_up: float = 0.7  # an edit zooms in until its box is 6 x 6 cells, in a rim of one
     plain: bool = False  # as in the paper, nothing keeps a photo from getting one caption twice
@@ -131,7 +132,10 @@ _GPU = Config(
     heads=6,
     seen_cells=CELLS,
     dropout=0.1,
+    feature_dropout=0.0,  # with all of COCO, photos are not learned by heart
+    smoothing=0.1,
     transformer_steps=40_000,
+    paint_every=3,
     batch_size=128,
     learning_rate=5e-4,
     picture_size=128,
@@ -154,7 +158,7 @@ PRESETS = {
         width=96,
         heads=4,
         seen_cells=4,
-        smoothing=0.0,
+        feature_dropout=0.0,
         unlikelihood=2.7,
         transformer_steps=2400,
         paint_every=5,
@@ -165,6 +169,8 @@ PRESETS = {
         gan_view=0,
         gan_steps=400,
         gan_warmup=0.7,
+        history_ratio=1.0,  # a scene's captions have no grammar to mend
+        caption_temperature=0.0,
         paint_temperature=0.5,
         guidance=1.0,
         close_up=0.0,  # a scene's shapes have one size
@@ -179,16 +185,16 @@ PRESETS = {
         length=20,
         layers=6,
         seen_cells=CELLS,
-        smoothing=0.0,  # it would teach the painter to give every token a chance in every cell
+        feature_dropout=0.0,
         unlikelihood=1.0,  # more pushes later captions off the flower's colour
         transformer_steps=9000,
         paint_every=1.25,
+        batch_size=32,
         learning_rate=2e-3,
         weight_decay=0.1,
         picture_size=128,
         gan_steps=4000,
         gan_warmup=0.02,
-        history_ratio=0.25,  # with sampling, fewer captions name a false colour
         caption_temperature=0.8,
         paint_temperature=1.15,  # cooler paintings are cleaner, and less varied than real flowers
     ),

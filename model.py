@@ -113,7 +113,7 @@ class Transformer(nn.Module):
     def embed_features(self, features: Tensor) -> Tensor:
         """Grid features (B, 64, F) -> (B, seen cells, D)."""
         x = self.standardise(coarser(features, self.side))
-        # Not in the paper, and 0 unless it is asked for: the same channels go in every cell.
+        # Not in the paper: few photos are learned by heart unless channels drop out, in all cells.
         x = x * F.dropout(torch.ones_like(x[:, :1]), self.config.feature_dropout, self.training)
         x = F.normalize(self.read_feature(x), dim=2)
         positions = self.grid_positions(self.side)

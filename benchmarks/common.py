@@ -24,6 +24,11 @@ from support.readers.records import Photo
 from support.tables import LABELS, as_text
 
 Row = tuple[dict[str, Any], tuple]  # what is patched, and the flags that train.py gets
+# The `laptop` preset, made to suit a run of a few minutes.
+BRIEF = (
+    *("--layers", 3, "--batch-size", 32, "--smoothing", 0.1, "--paint-temperature", 0.9),
+    *("--history-ratio", 1, "--caption-temperature", 0, "--feature-dropout", 0),
+)
 NO_WAITING = {"sample.has_surer_rival": lambda _, __, masked: masked & ~masked}
 SEEDS = (0, 1, 2)
 _GIGABYTE = 2**30 if sys.platform == "darwin" else 2**20  # in the unit of the system's ru_maxrss

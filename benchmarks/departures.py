@@ -16,6 +16,7 @@ from config import CAPTIONS, PRESETS
 
 import evaluate
 from benchmarks.common import (
+    BRIEF,
     NO_WAITING,
     SEEDS,
     Row,
@@ -36,7 +37,7 @@ from support.console import Parser, command
 _FILLER = "end"  # a word of no scene
 _SHORT_RUN = (
     *("--task", "i2t", "--backbone", "siglip", "--limit", 2000, "--transformer-steps", 800),
-    *("--feature-dropout", 0.5),  # which the presets leave off, since its row shows no gain
+    *(*BRIEF, "--feature-dropout", 0.5),
     *("--clusters", 16),  # captioning does not use them
 )
 _SCORED = 400  # validation photos

@@ -15,7 +15,16 @@ from config import CAPTIONS
 
 import evaluate
 import sample
-from benchmarks.common import Row, header, patched, result_table, row, trained_transformer, tuned
+from benchmarks.common import (
+    BRIEF,
+    Row,
+    header,
+    patched,
+    result_table,
+    row,
+    trained_transformer,
+    tuned,
+)
 from data import load_dataset
 from extras.comparison import Result
 from recipes.colours import standing_out
@@ -74,7 +83,7 @@ def main() -> None:
     add("--out", type=Path, default=Path("runs/painters"), help="(default: runs/painters)")
     args = parser.parse_args()
     lender = load_run(args.run, "cpu")
-    budget = ["--data", args.data, "--task", "t2i", "--transformer-steps", _STEPS]
+    budget = ["--data", args.data, "--task", "t2i", "--transformer-steps", _STEPS, *BRIEF]
     for setting in _LENT:
         budget += [flag_of(setting), getattr(lender.config, setting)]
 

@@ -60,7 +60,7 @@ def test_every_preset_runs_all_of_the_model_the_gan_and_mask_predict(cli, preset
     taught -= {("sample.py", name) for name in (*for_programs, *for_other_flags)}
 
     codes = set()
-    short = ["--limit", 2, "--steps", 5, "--gan-steps", 1, "--gan-warmup", 0]
+    short = ["--limit", 2, "--steps", 6, "--gan-steps", 1, "--gan-warmup", 0]
     sys.setprofile(lambda frame, event, _: event == "call" and codes.add(frame.f_code))
     try:
         cli("train", *TINY, "--preset", preset, *short, "--out", "run")

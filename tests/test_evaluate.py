@@ -11,7 +11,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from conftest import QUICK
+from conftest import QUICK, ROOT
 from PIL import Image
 
 import evaluate
@@ -116,7 +116,7 @@ def test_evaluate_and_sample_write_the_same_captions(cli, score, tiny_run, flags
 
 def test_photos_with_one_prompt_get_different_paintings_except_in_format_1(tiny_run):
     photos = [Photo(name, ["a red circle"]) for name in ("a.jpg", "b.jpg")]
-    for folder, pictures in {tiny_run: 2, "pretrained/resnet": 1}.items():
+    for folder, pictures in {tiny_run: 2, ROOT / "tests/stored/format_1": 1}.items():
         assert len(evaluate.paint_all(load_run(folder, "cpu"), photos, 1).unique(dim=0)) == pictures
 
 

@@ -156,6 +156,10 @@ def test_the_shipped_model_has_the_recipes_settings():
     assert config == replace(shipped.ROOT, seed=config.seed, **stages)
 
 
+def test_the_light_model_is_what_the_default_command_gives():
+    assert read_config(SHIPPED / "resnet") == Config(data="flickr8k", more_data=("everyday",))
+
+
 def test_the_shipped_models_know_what_they_trained_on(real_data):
     flickr = load_dataset(Config(data=str(real_data / "flickr8k")))
     coco = load_dataset(Config(data=str(real_data / "coco" / "dataset_coco.json")))

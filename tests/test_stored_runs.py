@@ -65,7 +65,7 @@ def test_resuming_an_older_format_changes_nothing_and_names_the_way_on(cli, run)
     assert files_of(run) == before
 
 
-@pytest.mark.parametrize("run", [*OLD, "pretrained/resnet"])
+@pytest.mark.parametrize("run", OLD)
 def test_init_keeps_an_older_formats_words_visual_tokens_and_gan(run):
     pins.lay_out(run)
     old = load_run(run, "cpu")

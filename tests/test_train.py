@@ -189,7 +189,7 @@ def test_twenty_photos_get_a_short_schedule_and_no_more_clusters_than_they_fill(
     cli("train", *QUICK, "--data", own_photos, "--limit", 0, "--clusters", 10_000)
     run = load_run("runs/mine", "cpu")
     assert 16 < len(run.codebook.centroids) < 20 * 64
-    assert run.config.transformer_steps == PRESETS["laptop"].transformer_steps / 30
+    assert run.config.transformer_steps == round(PRESETS["laptop"].transformer_steps / 30)
 
 
 def test_a_torn_file_in_the_cache_is_computed_again(cli):

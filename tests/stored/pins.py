@@ -78,7 +78,6 @@ CAPTIONS = {
     "format_3/tuned": ["default"],
     "pretrained": ["default", "sampled", "template"],
     "pretrained/baseline": ["default"],
-    "pretrained/resnet": ["default", "plain", "sampled", "template"],
 }
 
 _PROMPT = ["a red circle at the top left", "a blue square"]
@@ -101,12 +100,12 @@ PAINTINGS = {
     "format_3/adamw": ["default", "heuristics"],
     "pretrained": ["seed", "plain"],
     "pretrained/baseline": ["seed"],
-    "pretrained/resnet": ["seed", "plain"],
 }
 SCORED = ["format_1", "format_2/causal", "format_3/muon"]
 
 _NOISE_GAIN = 30  # after a few steps a generator hardly uses its noise, and a change would not show
 _MADE_UP_PHOTOS = 3
+_SIGLIP_TOKENS = 65  # the cells, and one for the whole photo
 _PATCH_VALUES = 48  # the last of a centroid's values are a cell's pixels
 
 
@@ -165,9 +164,8 @@ def _made_up_backbone(run: str) -> SimpleNamespace:
     """It gives the run's first centroids as three photos' features, and so downloads nothing."""
     root = Path(str(import_module("sample").__file__)).parent
     centroids = read(root / run / "codebook.safetensors")["centroids"]
-    tokens = 64 if run == "pretrained/resnet" else 65  # SigLIP has one for the whole photo
-    cells = centroids[: _MADE_UP_PHOTOS * tokens, :-_PATCH_VALUES]
-    return SimpleNamespace(grid=lambda _: cells.reshape(_MADE_UP_PHOTOS, tokens, -1))
+    cells = centroids[: _MADE_UP_PHOTOS * _SIGLIP_TOKENS, :-_PATCH_VALUES]
+    return SimpleNamespace(grid=lambda _: cells.reshape(_MADE_UP_PHOTOS, _SIGLIP_TOKENS, -1))
 
 
 def paintings(run: str) -> tuple[dict[str, list[str]], np.ndarray]:
