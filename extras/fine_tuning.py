@@ -20,17 +20,18 @@ INHERITED = (
 )
 _WEAK_DIRECTION = 0.05  # of the strongest: fitting weaker ones would only fit noise
 # Each photo earns some training. A few dozen that got a hundred's would be learned by heart, and
-# the parent's English with them forgotten. The floors are what it takes to learn one new name.
-_RATE_EACH = 8e-6
+# the parent's English with them forgotten. The floor is what it takes to learn one new name.
+_RATE_EACH = 6e-6
 _STEPS_EACH = 4
 _GAN_STEPS_EACH = 3
 _FEWEST_PHOTOS = 25
-_FEWEST_STEPS = 200
 _MOST_RATE = 1.5  # times the parent's, whose size and optimizer set what it can bear
 _BATCH_SIZE = 32  # with few photos, a larger batch holds the same ones again
 _PAINT_EVERY = 2  # as in the paper: new shapes take as long to learn as new words
 _UNLIKELIHOOD = 0.5  # more pushes later captions off the truth, with few photos to say otherwise
 _HISTORY_RATIO = 0.25  # as does a history that every pass sees
+_PAINT_TEMPERATURE = 0.7  # a few photos leave many tokens a little likely, and heat draws those
+_HEAD_START = 0.5  # a new word's logit rises by this times the log of its uses; at 1 a name spreads
 
 
 def settings(parent: Config, preset: Config, photos: int) -> Config:
@@ -45,12 +46,13 @@ def settings(parent: Config, preset: Config, photos: int) -> Config:
         steps=0,
         seed=0,
         learning_rate=min(_RATE_EACH * photos, _MOST_RATE * parent.learning_rate),
-        transformer_steps=min(max(_STEPS_EACH * photos, _FEWEST_STEPS), preset.transformer_steps),
+        transformer_steps=min(_STEPS_EACH * photos, preset.transformer_steps),
         gan_steps=min(_GAN_STEPS_EACH * photos, preset.gan_steps),
         batch_size=min(_BATCH_SIZE, parent.batch_size),
         paint_every=_PAINT_EVERY,
         unlikelihood=min(_UNLIKELIHOOD, parent.unlikelihood),  # so a baseline stays one
         history_ratio=1.0 if parent.plain else _HISTORY_RATIO,
+        paint_temperature=min(_PAINT_TEMPERATURE, parent.paint_temperature),
     )
 
 
@@ -80,7 +82,7 @@ def imprint_new_words(run: Run, old: int, photos: list[Photo], files: list[Path]
     """Move each word after the first `old` towards those that the parent would write in its place.
 
     A dog's name then starts out as "dog", of which BERT knows nothing. Its vector so far counts as
-    one use.
+    one use. A word that is used often must also win against "dog", and so gets a head start.
     """
     model = run.transformer.eval()
     expected = torch.zeros(len(model.words) - old, old)  # each new word's uses, by the old word
@@ -94,6 +96,7 @@ def imprint_new_words(run: Run, old: int, photos: list[Photo], files: list[Path]
     uses = 1 + expected.sum(1, keepdim=True)
     for table in (model.words, model.word_bias[:, None]):
         table[old:] = (table[old:] + expected @ table[:old]) / uses
+    model.word_bias[old:] += _HEAD_START * uses[:, 0].log()
 
 
 def _with_rows(trained: Tensor, fresh: Tensor) -> Tensor:
