@@ -88,6 +88,7 @@ class Config:
     order: str = _setting("confidence", "which words are unmasked first", "confidence", "left")
     diversity: float = _setting(0.0, "how far a word's logit drops for each earlier use")
     caption_temperature: float = _setting(1.2, "randomness of captions; 0 is the arg-max", high=100)
+    caption_guidance: float = _setting(0.0, "how far words lean from the mean photo to this one")
     paint_steps: int = _setting(8, "mask-predict steps for a picture", low=1, high=MOST_STEPS)
     paint_temperature: float = _setting(1.2, "randomness of painting; 0 is the arg-max")
     guidance: float = _setting(2.0, "how far painting leans from no prompt towards the prompt")
@@ -119,6 +120,7 @@ PLAIN: dict[str, Any] = {
     "history_ratio": 1.0,
     "diversity": 0.0,
     "caption_temperature": 0.0,
+    "caption_guidance": 0.0,
     "paint_temperature": 0.0,
     "guidance": 0.0,
 }
@@ -196,6 +198,7 @@ PRESETS = {
         gan_steps=4000,
         gan_warmup=0.02,
         caption_temperature=0.8,
+        caption_guidance=0.8,  # or any flower "has yellow stamen"; more breaks the grammar
         paint_temperature=1.15,  # cooler paintings are cleaner, and less varied than real flowers
     ),
     "gpu": _GPU,

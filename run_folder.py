@@ -36,7 +36,12 @@ _ONLY_IN_FORMAT_3 = (  # settings that none of its runs reads
     *("fluency", "grounding", "composition", "format_1"),
 )
 # The settings that format 4 added, with the values at which they change nothing.
-_ADDED_IN_FORMAT_4: dict = {"mirror": False, "history_ratio": 1.0, "plain": False}
+_ADDED_IN_FORMAT_4: dict = {
+    "mirror": False,
+    "history_ratio": 1.0,
+    "caption_guidance": 0.0,
+    "plain": False,
+}
 
 
 @dataclass

@@ -160,7 +160,12 @@ def predict_words(
     shown = history if plans else history[:, :0]
     temperature = config.caption_temperature if plans else 0.0
     penalty = 0.0 if plans else _REPETITION_PENALTY
-    logits = run.transformer.predict_words(features, torch.cat([shown, words[:, None]], dim=1))
+    text = torch.cat([shown, words[:, None]], dim=1)
+    logits = run.transformer.predict_words(features, text)
+    if config.caption_guidance:  # not in the paper: lean away from what is said of any photo
+        mean_photo = run.transformer.standardise.mean.expand_as(features)
+        generic = run.transformer.predict_words(mean_photo, text)
+        logits = logits + config.caption_guidance * (logits - generic)
     bias = word_bias(run, history) - penalty * would_repeat(run, words)  # (B, V)
     guess, confidence = choose(logits + bias[row], words, temperature, noise)
     log_p[masked] = confidence[masked]

@@ -19,6 +19,7 @@ _SECTIONS = {
     "picture_size": "the GAN",
     "caption_steps": "decoding (the run's defaults for sample.py and evaluate.py)",
 }
+CAPTION_FLAGS = ("history_ratio", "order", "diversity", "caption_guidance")
 _SEVERAL = {"data": "PATH", "seed": "SEED"}
 
 
@@ -82,12 +83,12 @@ def add_decoding_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=number(int), help="seed of the randomness (default: 0)")
     add("--diversity", type=amount, help="how far used words are avoided; 2 is wild")
     add("--guidance", type=amount, help="how hard painting follows the prompt")
+    add("--caption-guidance", type=amount, help="how hard captioning follows the photo")
 
 
 def with_decoding_flags(config: Config, args: argparse.Namespace, task: str) -> Config:
     """--steps and --temperature are for the directions of `task`. A flag overrules --plain."""
-    names = ("history_ratio", "order", "diversity", "guidance")
-    flags = {name: getattr(args, name) for name in names}
+    flags = {name: getattr(args, name) for name in (*CAPTION_FLAGS, "guidance")}
     if task != "t2i":
         flags |= {"caption_steps": args.steps, "caption_temperature": args.temperature}
     if task != "i2t":
@@ -97,7 +98,7 @@ def with_decoding_flags(config: Config, args: argparse.Namespace, task: str) -> 
 
 
 def unread_decoding_flags(configs: list[Config], captions: bool, paints: bool) -> list[str]:
-    unread = [] if captions else ["history_ratio", "order", "diversity"]
+    unread = [] if captions else list(CAPTION_FLAGS)
     if not paints:
         unread.append("guidance")
         if not any(config.caption_temperature or config.diversity for config in configs):

@@ -27,7 +27,7 @@ from support.console import RANK, InputError, Parser, flag_of, note, note_unread
 from support.copies import Dataset
 from support.dataset_record import read_record, resumed_dataset
 from support.devices import barrier
-from support.flags import add_settings, given_settings
+from support.flags import CAPTION_FLAGS, add_settings, given_settings
 
 _Plan = tuple[Path, Config, Dataset]
 
@@ -38,7 +38,7 @@ _LENGTHS = ("transformer_steps", "gan_steps")
 _RATES = ("learning_rate", "generator_rate", "discriminator_rate")
 _FREE_ON_RESUME = {"data", "more_data", "images", "steps", *_LENGTHS, *_RATES}
 _TAKEN = "go on with --resume, or name another --out"
-_OF_CAPTIONING = ("unlikelihood", "seen_cells", "feature_dropout", "caption_steps", "history_ratio")
+_OF_CAPTIONING = ("unlikelihood", "seen_cells", "feature_dropout", "caption_steps", *CAPTION_FLAGS)
 _OF_PAINTING = ("prompt_captions", "paint_steps", "guidance", "gan_steps", "gan_width")
 
 

@@ -5,7 +5,7 @@ from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
-from config import Config
+from config import PRESETS, Config
 
 import pytest
 import torch
@@ -156,7 +156,8 @@ def test_the_shipped_model_has_the_recipes_settings():
     assert config == replace(shipped.ROOT, seed=config.seed, **stages)
 
 
-def test_the_light_model_is_what_the_default_command_gives():
+def test_the_other_models_have_the_settings_of_their_presets():
+    assert read_config(SHIPPED / "flowers") == replace(PRESETS["flowers"], data="flowers")
     assert read_config(SHIPPED / "resnet") == Config(data="flickr8k", more_data=("everyday",))
 
 

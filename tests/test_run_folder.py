@@ -169,12 +169,20 @@ def test_the_main_one_paints_a_white_dog_brighter_than_a_black_one():
     assert white > black + 40
 
 
-def test_the_light_one_captions_the_features_of_its_own_tokens():
-    run = load_run("pretrained/resnet", "cpu")
-    states, _ = sample.paint_pictures(run, encode_prompt(run, ["a dog runs on the grass"]), 0)
-    features = run.codebook.centroids[states[:, -1], :2048]
+@pytest.mark.parametrize(
+    ("name", "prompt", "subject", "detail"),
+    [
+        ("resnet", "a dog runs on the grass", "dog", "grass"),
+        ("flowers", "this flower has red petals", "red", "petals"),
+    ],
+)
+def test_the_light_ones_caption_the_features_of_their_own_tokens(name, prompt, subject, detail):
+    run = load_run(SHIPPED / name, "cpu")
+    states, _ = sample.paint_pictures(run, encode_prompt(run, [prompt]), 0)
+    features = run.codebook.centroids[states[:, -1], : run.transformer.read_feature.in_features]
     [captions] = decode_captions(run, sample.write_captions(run, features))
-    assert len(set(captions)) == 5 and "dog" in captions[0] and "grass" in " ".join(captions)
+    assert len(set(captions)) == 5 and subject in captions[0].split()
+    assert detail in " ".join(captions)
 
 
 def test_the_main_one_finishes_a_phrase_by_the_papers_decoding():

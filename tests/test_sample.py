@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 from config import CELLS, MASK, PAD, PRESETS, SEP, UNK
 
@@ -53,6 +54,7 @@ class Script:
 
     lengths = torch.tensor([8, 7, 6, 5, 4, 3, 2, 1])
     side = 8
+    standardise = SimpleNamespace(mean=torch.ones(CELLS, 1))
     counts = torch.ones(len(VOCABULARY.tokens))  # every word is common
 
     def __init__(self, tokens, sureness):
@@ -63,7 +65,8 @@ class Script:
 
     def predict_words(self, features, text):
         self.shown.append(text)
-        return self.logits.expand(len(text), -1, -1)[text[:, -1] == MASK]
+        logits = self.unprompted if (features == self.standardise.mean).all() else self.logits
+        return logits.expand(len(text), -1, -1)[text[:, -1] == MASK]
 
     def predict_cells(self, cells, text):
         self.shown.append(text)
@@ -282,6 +285,14 @@ def test_only_the_passes_that_see_a_history_are_then_sampled():
     is_planned = steps[0] != MASK
     assert (steps[-1, is_planned] != 3).any()
     assert (steps[-1, ~is_planned] == 3).all()
+
+
+@pytest.mark.parametrize(("guidance", "word"), [(0.0, "a"), (0.4, "a"), (0.6, "b")])
+def test_caption_guidance_favours_what_the_photo_adds(guidance, word):
+    """Of any photo, "a" has the logit 3. Of this one, "b" has 2 + guidance * (2 - 0)."""
+    model = Script([3] * 8, [3] * 8)
+    model.logits[:, 4] = 2
+    assert set(model.write(caption_guidance=guidance)[0].split()) == {word}
 
 
 def test_a_caption_is_finished_without_an_uncommon_word_twice_unless_the_model_is_sure():
