@@ -30,7 +30,7 @@ _BATCH_SIZE = 32  # with few photos, a larger batch holds the same ones again
 _PAINT_EVERY = 2  # as in the paper: new shapes take as long to learn as new words
 _UNLIKELIHOOD = 0.5  # more pushes later captions off the truth, with few photos to say otherwise
 _HISTORY_RATIO = 0.25  # as does a history that every pass sees
-_PAINT_TEMPERATURE = 0.7  # a few photos leave many tokens a little likely, and heat draws those
+_PAINT_TEMPERATURE = 1.0  # hotter paintings of a new domain fall apart, and cooler ones are flat
 _HEAD_START = 0.5  # a new word's logit rises by this times the log of its uses; at 1 a name spreads
 
 
