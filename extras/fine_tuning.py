@@ -31,7 +31,7 @@ _PAINT_EVERY = 2  # as in the paper: new shapes take as long to learn as new wor
 _UNLIKELIHOOD = 0.5  # more pushes later captions off the truth, with few photos to say otherwise
 _HISTORY_RATIO = 0.25  # as does a history that every pass sees
 _PAINT_TEMPERATURE = 1.0  # hotter paintings of a new domain fall apart, and cooler ones are flat
-_HEAD_START = 0.5  # a new word's logit rises by this times the log of its uses; at 1 a name spreads
+_LOG_PRIOR_WEIGHT = 0.5  # in a new word's bias; at 1 a name spreads to other subjects
 
 
 def settings(parent: Config, preset: Config, photos: int) -> Config:
@@ -82,7 +82,7 @@ def imprint_new_words(run: Run, old: int, photos: list[Photo], files: list[Path]
     """Move each word after the first `old` towards those that the parent would write in its place.
 
     A dog's name then starts out as "dog", of which BERT knows nothing. Its vector so far counts as
-    one use. A word that is used often must also win against "dog", and so gets a head start.
+    one use. A word that is used often must also win against "dog", so its bias gets a log prior.
     """
     model = run.transformer.eval()
     expected = torch.zeros(len(model.words) - old, old)  # each new word's uses, by the old word
@@ -96,7 +96,7 @@ def imprint_new_words(run: Run, old: int, photos: list[Photo], files: list[Path]
     uses = 1 + expected.sum(1, keepdim=True)
     for table in (model.words, model.word_bias[:, None]):
         table[old:] = (table[old:] + expected @ table[:old]) / uses
-    model.word_bias[old:] += _HEAD_START * uses[:, 0].log()
+    model.word_bias[old:] += _LOG_PRIOR_WEIGHT * uses[:, 0].log()
 
 
 def _with_rows(trained: Tensor, fresh: Tensor) -> Tensor:

@@ -352,8 +352,8 @@ def test_a_new_word_starts_as_the_one_that_the_parent_would_write(cli, tiny_run,
     model = child.transformer
     assert torch.cosine_similarity(model.words[-1], model.words[circle], dim=0) > 0.95
     uses = 1 + child.counts[-1]
-    head_start = model.word_bias[-1] - 50 * (1 - 1 / uses)
-    assert head_start.item() == pytest.approx(uses.log().item() / 2, abs=0.2)
+    log_prior = model.word_bias[-1] - 50 * (1 - 1 / uses)
+    assert log_prior.item() == pytest.approx(uses.log().item() / 2, abs=0.2)
 
 
 def test_fine_tuning_trains_the_gan_too_and_ends_with_before_and_after(cli, tiny_run, own_photos):
