@@ -65,7 +65,7 @@ def plan(args: Namespace) -> tuple[_Rows, list[Photo]]:
 
     tasks = {run.config.task for run in runs}
     paints = tasks != {"i2t"}
-    unread = unread_decoding_flags([run.config for run in runs], tasks != {"t2i"}, paints)
+    unread = unread_decoding_flags(runs, tasks != {"t2i"}, paints)
     note_unread(args, *unread, *([] if paints else ["network"]), *([] if data.data else ["images"]))
     photos = _photos_to_score(runs, data, args.split)
     if args.out:

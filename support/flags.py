@@ -7,6 +7,7 @@ from dataclasses import Field, fields, replace
 
 from config import MOST_STEPS, NAMED_WEIGHTS, PLAIN, PRESETS, Config
 
+from run_folder import Run
 from support.console import flag_of, note, number
 
 _LARGEST = 2**31  # of any setting. Past it, PyTorch overflows in ways of its own
@@ -97,10 +98,12 @@ def with_decoding_flags(config: Config, args: argparse.Namespace, task: str) -> 
     return replace(config, **(PLAIN | given if args.plain else given))
 
 
-def unread_decoding_flags(configs: list[Config], captions: bool, paints: bool) -> list[str]:
+def unread_decoding_flags(runs: list[Run], captions: bool, paints: bool) -> list[str]:
     unread = [] if captions else list(CAPTION_FLAGS)
+    if captions and all(run.decoder for run in runs):  # whose mask-predict has neither
+        unread += ["history_ratio", "caption_guidance"]
     if not paints:
         unread.append("guidance")
-        if not any(config.caption_temperature or config.diversity for config in configs):
+        if not any(run.config.caption_temperature or run.config.diversity for run in runs):
             unread.append("seed")
     return unread

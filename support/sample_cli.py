@@ -104,7 +104,7 @@ def _plan_captions(run: Run, args: Namespace) -> None:
         open_photo(args.image[0])  # if it cannot be read, that is the error
     templates = prompts.templates_in(args.text)
     paints = asks_for_figure(run, args)
-    unread = unread_decoding_flags([run.config], captions=True, paints=paints)
+    unread = unread_decoding_flags([run], captions=True, paints=paints)
     note_unread(args, "size", *unread, *(["n"] if templates else []))
     args.n = len(templates) or args.n or CAPTIONS
     if paints:
@@ -187,7 +187,7 @@ def _contact_sheet(records: list[dict]) -> Image.Image:
 
 def _plan_paintings(run: Run, args: Namespace) -> None:
     """Sets `args.shape`, the width and height of each picture."""
-    unread = ["json", *unread_decoding_flags([run.config], captions=False, paints=True)]
+    unread = ["json", *unread_decoding_flags([run], captions=False, paints=True)]
     if args.text_file:
         unread += ["n", "trace"]
     elif not args.text:

@@ -65,6 +65,14 @@ def test_resuming_an_older_format_changes_nothing_and_names_the_way_on(cli, run)
     assert files_of(run) == before
 
 
+@pytest.mark.parametrize(("run", "notes"), [("format_2/full", 2), ("format_3/muon", 0)])
+def test_a_flag_that_an_older_format_cannot_follow_gets_a_note(cli, run, notes):
+    pins.lay_out(run)
+    flags = ["--caption-guidance", 1, "--history-ratio", 0.5]
+    said = cli("sample", "--run", run, "--image", "cache/scenes/0.png", *flags).err
+    assert said.count("has no effect") == notes
+
+
 @pytest.mark.parametrize("run", OLD)
 def test_init_keeps_an_older_formats_words_visual_tokens_and_gan(run):
     pins.lay_out(run)
