@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from config import CELLS
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import train
@@ -19,7 +20,8 @@ from support.cache import cached
 from support.readers.records import Photo
 
 _LONGEST = 14  # words: a batch costs what its longest caption does, and we write about ten
-_FLICKR_PAIRS = 2000  # with everyday's, enough to fit the map from texts to photos
+_FLICKR_PAIRS = 2000  # with everyday's, enough to fit a map from texts to photos
+_COCO_SETS = 3  # times as often as other photos: COCO is most like what people photograph
 _CELLS_SHOWN = 0.5  # of real photos, so that having cells does not mark a photo out as real
 _REAL_NOISE = 0.5  # of an imagined photo's: with none, a real one's captions are learned by heart
 
@@ -30,7 +32,9 @@ class ToCaption(Examples):
 
     photo: Tensor  # (examples,)
     pooled: Tensor  # (photos, F): a real photo's, or what is expected of an imagined one
-    imagine: TextToPhoto
+    is_lone: Tensor  # (photos,): imagined from one caption, which leaves more open than five do
+    of_sets: TextToPhoto
+    of_lone: TextToPhoto
     grids: Tensor  # (real photos + 1, seen cells, F). The last is the mean, for photos with none
 
     def image(self, task: str, indices: list[int]) -> Tensor:
@@ -38,7 +42,9 @@ class ToCaption(Examples):
         generator = torch.Generator().manual_seed(hash(tuple(indices)))
         photo = self.photo[indices]
         is_real = photo < len(self.files)
-        noise = self.imagine.noise(len(photo), generator)
+        noise = self.of_sets.noise(len(photo), generator)
+        is_lone = self.is_lone[photo]
+        noise[is_lone] = self.of_lone.noise(int(is_lone.sum()), generator)
         pooled = self.pooled[photo] + torch.where(is_real[:, None], _REAL_NOISE, 1.0) * noise
         has_cells = is_real & (torch.rand(len(photo), generator=generator) < _CELLS_SHOWN)
         cells = self.grids[torch.where(has_cells, photo, -1)]
@@ -50,9 +56,10 @@ class ToCaption(Examples):
         alone = [[caption] for captions in self.captions for caption in captions]
         return replace(self, captions=alone, photo=self.photo.repeat_interleave(counts))
 
-    def repeated(self, times: list[int]) -> "ToCaption":
-        """Each photo's examples, as many times as `times` says of that photo."""
-        rows = torch.repeat_interleave(torch.tensor(times)[self.photo])
+    def with_more_coco(self) -> "ToCaption":
+        is_coco_set = [p.source == "coco" and len(p.captions) > 1 for p in self.photos]
+        times = torch.where(torch.tensor(is_coco_set), _COCO_SETS, 1)
+        rows = torch.repeat_interleave(times[self.photo])
         captions = [self.captions[row] for row in rows.tolist()]
         return replace(self, captions=captions, photo=self.photo[rows])
 
@@ -64,25 +71,37 @@ def to_caption(run: Run, sources: Sources) -> ToCaption:
     mean = run.transformer.standardise.mean.cpu()
     grids = torch.cat([seen, mean[None]])[:, 1:]
 
-    sets = [photo for photo in sources.everyday if len(photo.captions) > 1]
-    imagine = _fit_map(run, sets + sources.flickr[:_FLICKR_PAIRS])
-    pooled = torch.cat([seen[:, 0], imagine.expected(_set_vectors(sources.imagined))])
+    pairs = sources.everyday + sources.flickr[:_FLICKR_PAIRS]
+    of_sets = _fit_map(run, [photo for photo in pairs if len(photo.captions) > 1])
+    of_lone = _fit_map(run, [replace(p, captions=p.captions[:1]) for p in sources.everyday])
+    texts = _text_vectors(sources.imagined)
+    is_lone = torch.tensor([len(photo.captions) == 1 for photo in sources.imagined])
+    expected = torch.where(is_lone[:, None], of_lone.expected(texts), of_sets.expected(texts))
 
     photos = real + sources.imagined
     short = [_short_captions(run, photo) for photo in photos]
     kept = [index for index, captions in enumerate(short) if captions]
-    captions = [short[index] for index in kept]
-    no_tokens = torch.empty(0, CELLS)
-    return ToCaption(photos, files, captions, no_tokens, torch.tensor(kept), pooled, imagine, grids)
+    return ToCaption(
+        photos,
+        files,
+        captions=[short[index] for index in kept],
+        cells=torch.empty(0, CELLS),
+        photo=torch.tensor(kept),
+        pooled=torch.cat([seen[:, 0], expected]),
+        is_lone=F.pad(is_lone, (len(real), 0)),
+        of_sets=of_sets,
+        of_lone=of_lone,
+        grids=grids,
+    )
 
 
 def _fit_map(run: Run, photos: list[Photo]) -> TextToPhoto:
     photos, files = extract(photos, run.config, run.device)
     pooled = torch.cat([cached([file], "features")[:, 0].clone() for file in files])
-    return TextToPhoto.fit(_set_vectors(photos), pooled)
+    return TextToPhoto.fit(_text_vectors(photos), pooled)
 
 
-def _set_vectors(photos: list[Photo]) -> Tensor:
+def _text_vectors(photos: list[Photo]) -> Tensor:
     return text_vectors([" ".join(photo.captions) for photo in photos])
 
 
@@ -92,7 +111,7 @@ def _short_captions(run: Run, photo: Photo) -> list[list[int]]:
 
 
 def to_paint(run: Run, sources: Sources) -> Examples:
-    """The real photos and their mirror images. `--mirror` would give captioning those too."""
-    mirrored = [mirror_image(photo) for photo in sources.real]
+    """The real photos, and Flickr8k's mirror images: its world is the one that can be painted."""
+    mirrored = [mirror_image(photo) for photo in sources.flickr]
     photos, files = extract(sources.real + mirrored, run.config, run.device)
     return train.tokenize(run, photos, files)

@@ -2,7 +2,7 @@
 
 import html
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from config import Config
@@ -12,7 +12,6 @@ from support.fingerprints import of_captions, of_photos
 from support.readers.records import Photo
 
 _HELD_OUT = 200  # everyday photos with five captions, beside its own 60, to tune on
-_MOST_SETS = {"coco": None, "flickr30k": 6000}  # Flickr8k already has many photos of that kind
 
 
 @dataclass
@@ -20,18 +19,16 @@ class Sources:
     flickr: list[Photo]
     everyday: list[Photo]
     val: list[Photo]
-    imagined: list[Photo]  # sets of captions alone; each one's `source` is the name of its file
+    imagined: list[Photo]  # captions alone: five of a photo, or a lone one
 
     @staticmethod
     def read(data: Path) -> "Sources":
         flickr = load_dataset(Config(data=str(data / "flickr8k")))
         everyday = load_dataset(Config(data=str(data / "everyday")))
         held_out = [photo for photo in everyday["train"] if len(photo.captions) > 1][:_HELD_OUT]
-        rest = [photo for photo in everyday["train"] if photo not in held_out]
+        rest = [replace(p, source="coco") for p in everyday["train"] if p not in held_out]
         val = [*held_out, *everyday["val"], *everyday["test"]]
-        imagined = []
-        for name, most in _MOST_SETS.items():
-            imagined += _sets_without_photos(data / "captions" / f"{name}.jsonl")[:most]
+        imagined = _without_photos(data, "coco") + _without_photos(data, "flickr30k")
         return Sources(flickr["train"], rest, val, imagined)
 
     @property
@@ -46,8 +43,6 @@ class Sources:
         return seen
 
 
-def _sets_without_photos(file: Path) -> list[Photo]:
-    """Lone captions are left out: one takes as long to imagine a photo for as five do."""
-    records = map(json.loads, file.read_bytes().splitlines())
-    sets = [record for record in records if len(record["captions"]) > 1]
-    return [Photo(str(record["id"]), record["captions"], source=file.stem) for record in sets]
+def _without_photos(data: Path, name: str) -> list[Photo]:
+    lines = (data / "captions" / f"{name}.jsonl").read_bytes().splitlines()
+    return [Photo(str(row["id"]), row["captions"], source=name) for row in map(json.loads, lines)]

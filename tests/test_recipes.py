@@ -37,6 +37,7 @@ def sources(monkeypatch):
     monkeypatch.setattr(examples, "text_vectors", made_up)
     photos = [Photo(str(n), scenes.captions_of(n), path=scenes.scene_file(n)) for n in range(12)]
     imagined = [Photo(str(n), ["a zebra grazes"] * 2, source="coco") for n in range(40)]
+    imagined.append(Photo("lone", ["a zebra grazes"], source="coco"))
     imagined.append(Photo("wordy", ["a zebra " * 8, "salt &amp; pepper " * 8]))
     return Sources(photos[:4], photos[4:10], photos[10:], imagined)
 
@@ -82,10 +83,20 @@ def test_each_caption_keeps_its_photo_however_the_examples_are_arranged(root, so
         return [(photo, ids) for photo, captions in rows for ids in captions]
 
     sets = examples.to_caption(root, sources)
-    assert len(sets.captions) == 50  # the wordy one is left out
+    assert len(sets.captions) == 51  # the wordy one is left out
     assert flat(sets.one_by_one()) == flat(sets)
     assert {len(captions) for captions in sets.one_by_one().captions} == {1}
-    assert flat(sets.repeated([2] + [1] * 50)) == flat(sets)[:5] + flat(sets)
+    of_coco_sets = [pair for pair in flat(sets) if 10 <= pair[0] < 50]
+    assert sorted(flat(sets.with_more_coco())) == sorted(flat(sets) + 2 * of_coco_sets)
+
+
+def test_a_lone_caption_is_imagined_by_a_map_of_its_own(root, sources):
+    sets = examples.to_caption(root, sources)
+    [lone] = sets.of_lone.expected(examples.text_vectors(["a zebra grazes"]))
+    sets.of_lone.residuals.zero_()
+    of_set, of_lone = sets.image("i2t", [49, 50])[:, 0]
+    torch.testing.assert_close(of_lone, lone)
+    assert not of_set.equal(sets.pooled[49])
 
 
 def test_an_imagined_photo_is_new_each_time_and_has_no_cells_of_its_own(root, sources):
@@ -125,10 +136,8 @@ def test_painting_learns_from_mirror_images_and_from_dyed_copies(root, sources):
 
 
 def test_the_recipe_exports_a_model_and_its_baseline(cli, capsys, config, sources, monkeypatch):
-    short = {"transformer_steps": 4, "learning_rate": 0.005}
-    polish = shipped.POLISH | {"transformer_steps": 2}
-    for name, value in {"ROOT": config, "TRUNK": short, "BRANCH": short, "POLISH": polish}.items():
-        monkeypatch.setattr(shipped, name, value)
+    monkeypatch.setattr(shipped, "TRUNK", config)
+    monkeypatch.setitem(shipped.BRANCH, "transformer_steps", 4)
     monkeypatch.setattr(Sources, "read", lambda _: sources)
     cli("recipes.shipped", "datasets", "--out", "out", "--device", "cpu")
 
@@ -140,11 +149,9 @@ def test_the_recipe_exports_a_model_and_its_baseline(cli, capsys, config, source
     model.note_progress()
     assert "unfinished" not in capsys.readouterr().err
 
-    # It has the last stage's weights, and still the first one's statistics.
-    stage_of = {"words": "model-polished", "lengths": "root", "standardise.mean": "root"}
-    for name, stage in stage_of.items():
-        saved = read_tensors(Path("out", stage, "transformer.safetensors"), torch.float16)
-        assert (model.transformer.state_dict()[name] == saved[name]).all(), name
+    trunk = load_run("out/trunk", "cpu").transformer
+    assert model.transformer.lengths.equal(trunk.lengths)
+    assert model.transformer.standardise.mean.half().equal(trunk.standardise.mean.half())
 
     found = replace(sources.val[0], captions=["A zebra " * 8, "salt & pepper " * 8])
     assert unseen([*sources.real, found, *sources.val], seen_by(model.folder)) == sources.val
@@ -152,8 +159,8 @@ def test_the_recipe_exports_a_model_and_its_baseline(cli, capsys, config, source
 
 def test_the_shipped_model_has_the_recipes_settings():
     config = read_config(SHIPPED)
-    stages = shipped.TRUNK | shipped.BRANCH | {"unlikelihood": shipped.BRANCHES["model"]}
-    assert config == replace(shipped.ROOT, seed=config.seed, **stages)
+    weight = shipped.BRANCHES["model"]
+    assert config == replace(shipped.TRUNK, init="trunk", unlikelihood=weight, **shipped.BRANCH)
 
 
 def test_the_other_models_have_the_settings_of_their_presets():
