@@ -14,10 +14,6 @@ from run_folder import load_run
 
 PINS = json.loads((pins.FOLDER / "pins.json").read_bytes())
 OLD = ["format_1", "format_2/one-way", "format_2/causal", "format_2/full"]
-# The same weights are now shipped with other decoding.
-AS_RELEASED = dict.fromkeys(
-    ("pretrained", "pretrained/baseline"), "--history-ratio 1 --temperature 0"
-)
 
 
 def files_of(folder):
@@ -29,7 +25,7 @@ def files_of(folder):
 )
 def test_it_writes_the_same_captions(run, case):
     pinned = PINS["captions"][run][case]
-    written = pins.captions(run, case, AS_RELEASED.get(run, ""))
+    written = pins.captions(run, case)
     assert written["captions"] == pinned["captions"]
     assert written["confidence"] == pytest.approx(pinned["confidence"], abs=0.011)
 

@@ -18,7 +18,6 @@ from collections.abc import Callable
 from contextlib import chdir, nullcontext, redirect_stdout
 from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -56,7 +55,6 @@ _CAPTION_FLAGS = {
     "default": "",
     "plain": "--plain",
     "temperature": "--temperature 0.8 --seed 3",
-    "sampled": "--temperature 0.7",
     "plain temperature": "--plain --temperature 0.8",
     "heuristics": "--diversity 0.6",
     "diversity": "--diversity 1",
@@ -66,7 +64,7 @@ _CAPTION_FLAGS = {
     "template": "--text 'a [MASK] circle [MASK] the top [MASK]'",
     "given": "--text 'a red circle at the top left' --n 2",
 }
-_FORMAT_2_CASES = [case for case in _CAPTION_FLAGS if case not in ("sampled", "diversity")]
+_FORMAT_2_CASES = [case for case in _CAPTION_FLAGS if case != "diversity"]
 _FORMAT_3_CASES = ["default", "temperature", "from the left", "diversity", "template", "given"]
 CAPTIONS = {
     "format_1": ["default"],
@@ -76,16 +74,12 @@ CAPTIONS = {
     "format_3/muon": [*_FORMAT_3_CASES, "seven"],
     "format_3/adamw": ["default", "temperature"],
     "format_3/tuned": ["default"],
-    "pretrained": ["default", "sampled", "template"],
-    "pretrained/baseline": ["default"],
 }
 
 _PROMPT = ["a red circle at the top left", "a blue square"]
-_SHIPPED_PROMPT = ["a black dog", "a dog runs on the grass"]
 _PAINTING_FLAGS = {
     "default": "",
     "plain": "--plain",
-    "seed": "--seed 3",
     "heuristics": "--seed 3 --steps 5 --temperature 0.7 --guidance 3",
     "file": "--seed 1",
     "box": "--edit cache/scenes/0.png --box 0 0.5 1 1",
@@ -98,15 +92,10 @@ PAINTINGS = {
     "format_2/full": _PAINTING_CASES,
     "format_3/muon": _PAINTING_CASES,
     "format_3/adamw": ["default", "heuristics"],
-    "pretrained": ["seed", "plain"],
-    "pretrained/baseline": ["seed"],
 }
 SCORED = ["format_1", "format_2/causal", "format_3/muon"]
 
 _NOISE_GAIN = 30  # after a few steps a generator hardly uses its noise, and a change would not show
-_MADE_UP_PHOTOS = 3
-_SIGLIP_TOKENS = 65  # the cells, and one for the whole photo
-_PATCH_VALUES = 48  # the last of a centroid's values are a cell's pixels
 
 
 def call(script: str, arguments: str) -> str:
@@ -126,12 +115,7 @@ def lay_out(*runs: str) -> None:
     shutil.copytree(FOLDER / "scenes", "cache/scenes", dirs_exist_ok=True)
     shutil.copy(FOLDER / "mine.jsonl", ".")
     for run in runs:
-        if not _is_shipped(run):
-            shutil.copytree(FOLDER / run, run, dirs_exist_ok=True)
-
-
-def _is_shipped(run: str) -> bool:
-    return run.startswith("pretrained")
+        shutil.copytree(FOLDER / run, run, dirs_exist_ok=True)
 
 
 def read(path: str | Path) -> dict[str, torch.Tensor]:
@@ -145,27 +129,14 @@ def _change_settings(run: str, **settings: Any) -> None:
     path.write_text(json.dumps(saved, indent=2) + "\n")
 
 
-def captions(run: str, case: str, flags: str = "") -> dict[str, list]:
+def captions(run: str, case: str) -> dict[str, list]:
     """Each photo's captions, and the confidence of each."""
     lay_out(run)
     if case == "heuristics":
         _change_settings(run, fluency=0.6, grounding=12.0)
-    command = f"--run {run} --json {flags} {_CAPTION_FLAGS[case]} --image {_PHOTOS}"
-    if _is_shipped(run):
-        with patch("run_folder.Run.backbone", _made_up_backbone(run)):
-            printed = call("sample", f"{command} cache/scenes/2.png")
-    else:
-        printed = call("sample", command)
+    printed = call("sample", f"--run {run} --json {_CAPTION_FLAGS[case]} --image {_PHOTOS}")
     rows = [json.loads(line) for line in printed.splitlines()]
     return {key: [x for row in rows for x in row[key]] for key in ("captions", "confidence")}
-
-
-def _made_up_backbone(run: str) -> SimpleNamespace:
-    """It gives the run's first centroids as three photos' features, and so downloads nothing."""
-    root = Path(str(import_module("sample").__file__)).parent
-    centroids = read(root / run / "codebook.safetensors")["centroids"]
-    cells = centroids[: _MADE_UP_PHOTOS * _SIGLIP_TOKENS, :-_PATCH_VALUES]
-    return SimpleNamespace(grid=lambda _: cells.reshape(_MADE_UP_PHOTOS, _SIGLIP_TOKENS, -1))
 
 
 def paintings(run: str) -> tuple[dict[str, list[str]], np.ndarray]:
@@ -182,16 +153,14 @@ def paintings(run: str) -> tuple[dict[str, list[str]], np.ndarray]:
 def _paint(run: str, case: str) -> tuple[list[str], list[str]]:
     """The tokens that the generator was given, and the files that the command wrote."""
     lay_out(run)
-    if not _is_shipped(run):
-        _amplify_noise(Path(run, "generator.safetensors"))
+    _amplify_noise(Path(run, "generator.safetensors"))
     if case == "heuristics" and not run.startswith("format_3"):
         _change_settings(run, composition=1.0)
-    prompt = _SHIPPED_PROMPT if _is_shipped(run) else _PROMPT
-    request = f"--text {shlex.join(prompt)} --out {case}.png"
+    request = f"--text {shlex.join(_PROMPT)} --out {case}.png"
     if case == "file":
         rows = [
-            {"image": "a.jpg", "captions": prompt},
-            {"image": "b.jpg", "captions": prompt[::-1]},
+            {"image": "a.jpg", "captions": _PROMPT},
+            {"image": "b.jpg", "captions": _PROMPT[::-1]},
         ]
         Path("prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
         request = "--text-file prompts.jsonl --out painted"
