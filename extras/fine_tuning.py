@@ -59,7 +59,7 @@ def settings(parent: Config, preset: Config, photos: int) -> Config:
 def inherit(run: Run, parent: Run) -> None:
     """Take the parent's weights. The captions' likely lengths are those of the new photos."""
     own = run.transformer.state_dict()
-    state = parent.transformer.state_dict()
+    state = own | parent.transformer.state_dict()  # layers that it lacks stay as they began
     old = len(parent.counts)
 
     # A linear map from BERT's vectors to those that the parent has learned starts the new words.

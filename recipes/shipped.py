@@ -6,6 +6,8 @@ The trunk learns both directions with no unlikelihood, from real photos and imag
 (imagined.py), from each caption on its own, and from lessons in colour (colours.py). Its two
 branches, the model and its baseline, read whole sets of captions, and differ in that loss alone.
 All are trained by train.py's own loops.
+
+With --init, the trunk grows from that run, and keeps its visual tokens and its generator.
 """
 
 from dataclasses import replace
@@ -22,7 +24,7 @@ from features import extract
 from recipes.colours import with_colour_lessons
 from recipes.examples import to_caption, to_paint
 from recipes.sources import Sources
-from run_folder import Run, has_begun, load_run, save_untrained
+from run_folder import Run, find_run, has_begun, load_run, save_untrained, seen_by
 from support.console import Parser, command
 from support.devices import choose_device
 
@@ -38,10 +40,10 @@ TRUNK = replace(
     seen_cells=1,
     unlikelihood=0.0,
     feature_dropout=0.0,  # the noise of imagined features does its work
-    transformer_steps=24_000,
-    paint_every=9,
+    transformer_steps=12_000,
+    paint_every=10,
     batch_size=96,
-    learning_rate=2e-3,
+    learning_rate=1.5e-3,
     weight_decay=0.1,
     gan_width=24,
     gan_steps=5000,
@@ -67,7 +69,8 @@ def begin(folder: Path, config: Config, sources: Sources, device: torch.device) 
     if not has_begun(folder):
         photos, files = extract(sources.real, config, device)
         run = train.new_run(folder, config, photos + sources.imagined, files, device)
-        save_untrained(run, sources.fingerprints())
+        inherited = seen_by(Path(config.init)) if config.init else set()
+        save_untrained(run, sources.fingerprints() | inherited)
     return load_run(folder, str(device))
 
 
@@ -76,11 +79,13 @@ def main() -> None:
     parser = Parser(__doc__)
     add = parser.add_argument
     add("data", type=Path, help="the folder of the datasets")
+    add("--init", type=find_run, help="a run to grow from, which may have fewer layers")
     add("--out", type=Path, default=Path("runs/shipped"), help="(default: runs/shipped)")
     args = parser.parse_args()
     device = choose_device(args.device)
     sources = Sources.read(args.data)
-    trunk = begin(args.out / "trunk", TRUNK, sources, device)
+    config = replace(TRUNK, init=str(args.init.absolute()), gan_steps=0) if args.init else TRUNK
+    trunk = begin(args.out / "trunk", config, sources, device)
     captions = to_caption(trunk, sources)
     pictures = to_paint(trunk, sources)
     lessons = with_colour_lessons(trunk, pictures)

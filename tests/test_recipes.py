@@ -157,6 +157,21 @@ def test_the_recipe_exports_a_model_and_its_baseline(cli, capsys, config, source
     assert unseen([*sources.real, found, *sources.val], seen_by(model.folder)) == sources.val
 
 
+def test_a_trunk_grows_from_a_shallower_run(cli, tiny_run, config, sources, monkeypatch):
+    deeper = replace(config, layers=config.layers + 1, transformer_steps=1, learning_rate=1e-6)
+    monkeypatch.setattr(shipped, "TRUNK", deeper)
+    monkeypatch.setattr(shipped, "BRANCHES", {})
+    monkeypatch.setattr(Sources, "read", lambda _: sources)
+    cli("recipes.shipped", "datasets", "--init", tiny_run, "--out", "out", "--device", "cpu")
+
+    parent, trunk = (load_run(folder, "cpu") for folder in (tiny_run, "out/trunk"))
+    *kept, _ = trunk.transformer.blocks
+    for block, old in zip(kept, parent.transformer.blocks, strict=True):
+        torch.testing.assert_close(block.state_dict(), old.state_dict(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(trunk.generator.state_dict(), parent.generator.state_dict())
+    assert seen_by(trunk.folder) == seen_by(tiny_run) | sources.fingerprints()
+
+
 def test_the_shipped_model_has_the_recipes_settings():
     config = read_config(SHIPPED)
     weight = shipped.BRANCHES["model"]
