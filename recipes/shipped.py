@@ -48,6 +48,7 @@ TRUNK = replace(
     gan_width=24,
     gan_steps=5000,
     gan_warmup=0.01,  # 50 steps: the mean patches are a good start already
+    caption_temperature=1.3,  # with less, validation photos fall short of Div-2 56
     paint_temperature=1.4,  # cooler paintings leave their subject out; hotter ones look less real
     guidance=1.0,  # more makes flat patches of the colour that was asked for
 )
@@ -59,16 +60,18 @@ BRANCH: dict[str, Any] = {
     "gan_steps": 0,  # it has the trunk's generator
 }
 BRANCHES = {"model": 2.0, "baseline": 0.0}  # the weight of unlikelihood in each
+# Captions are written at these lengths first. People's commonest is 10, which scores a higher
+# CIDEr-D, but a spare mask is filled with a guess: each costs about five true captions in 100.
+LENGTHS = (8, 9, 7)
 
 
 def begin(folder: Path, config: Config, sources: Sources, device: torch.device) -> Run:
-    """As `train.prepare`, but the words and lengths are also those of the captions alone.
-
-    A branch begins on the same data, so it keeps the trunk's lengths and feature statistics.
-    """
+    """As `train.prepare`, but the words are also those of the captions alone."""
     if not has_begun(folder):
         photos, files = extract(sources.real, config, device)
         run = train.new_run(folder, config, photos + sources.imagined, files, device)
+        others = [n for n in run.transformer.lengths.tolist() if n not in LENGTHS]
+        run.transformer.lengths = torch.tensor([*LENGTHS, *others])
         inherited = seen_by(Path(config.init)) if config.init else set()
         save_untrained(run, sources.fingerprints() | inherited)
     return load_run(folder, str(device))

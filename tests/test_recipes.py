@@ -150,7 +150,8 @@ def test_the_recipe_exports_a_model_and_its_baseline(cli, capsys, config, source
     assert "unfinished" not in capsys.readouterr().err
 
     trunk = load_run("out/trunk", "cpu").transformer
-    assert model.transformer.lengths.equal(trunk.lengths)
+    lengths = model.transformer.lengths.tolist()
+    assert lengths[:3] == [*shipped.LENGTHS] and sorted(lengths) == [*range(1, config.length + 1)]
     assert model.transformer.standardise.mean.half().equal(trunk.standardise.mean.half())
 
     found = replace(sources.val[0], captions=["A zebra " * 8, "salt & pepper " * 8])
@@ -176,6 +177,8 @@ def test_the_shipped_model_has_the_recipes_settings():
     config = read_config(SHIPPED)
     weight = shipped.BRANCHES["model"]
     assert config == replace(shipped.TRUNK, init="trunk", unlikelihood=weight, **shipped.BRANCH)
+    for folder in (SHIPPED, SHIPPED / "baseline"):
+        assert load_run(folder, "cpu").transformer.lengths[:3].tolist() == [*shipped.LENGTHS]
 
 
 def test_the_other_models_have_the_settings_of_their_presets():
