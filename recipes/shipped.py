@@ -71,7 +71,7 @@ def begin(folder: Path, config: Config, sources: Sources, device: torch.device) 
         photos, files = extract(sources.real, config, device)
         run = train.new_run(folder, config, photos + sources.imagined, files, device)
         others = [n for n in run.transformer.lengths.tolist() if n not in LENGTHS]
-        run.transformer.lengths = torch.tensor([*LENGTHS, *others])
+        run.transformer.lengths[:] = torch.tensor([*LENGTHS, *others])
         inherited = seen_by(Path(config.init)) if config.init else set()
         save_untrained(run, sources.fingerprints() | inherited)
     return load_run(folder, str(device))
