@@ -48,7 +48,7 @@ TRUNK = replace(
     gan_width=24,
     gan_steps=5000,
     gan_warmup=0.01,  # 50 steps: the mean patches are a good start already
-    caption_temperature=1.3,  # with less, validation photos fall short of Div-2 56
+    caption_temperature=1.3,  # at which validation photos just reach Div-2 56
     paint_temperature=1.4,  # cooler paintings leave their subject out; hotter ones look less real
     guidance=1.0,  # more makes flat patches of the colour that was asked for
 )
