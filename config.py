@@ -1,4 +1,4 @@
-"""Every setting of a run, and the presets that choose them. A `_setting` is also a flag."""
+"""Every setting of a run, and the presets that choose them. Each setting is a flag of train.py."""
 
 import sys
 from dataclasses import dataclass, field, replace
@@ -17,9 +17,6 @@ PAD, SEP, UNK = range(3)
 MASK = -1  # a masked word or cell. It is in neither vocabulary, so it can never be predicted
 
 NAMED_WEIGHTS = ("imagenet", "coco", "random")  # any other --weights is a file
-MOST_STEPS = 1000  # of mask-predict: many times the number of tokens that it has to fill
-_WIDEST = 16_384  # far past any Transformer that one machine holds
-_SIGLIP_SIZE = 224  # the only size at which SigLIP reads well
 
 
 def _setting(default: Any, help: str, *choices: Any, **bounds: float) -> Any:
@@ -37,13 +34,13 @@ class Config:
     init: str = _setting("", "a run to fine-tune, whose settings then replace the preset's")
     limit: int = _setting(0, "take this many photos of each split; 0 takes all")
     steps: int = _setting(0, "cap each training stage at this many steps; 0 is no cap")
-    seed: int = _setting(0, "seed of all that is random in training; several train a run each")
+    seed: int = _setting(0, "seed of the weights and batches; several train a run each")
 
     # Photos -> grid features -> visual tokens
     backbone: str = _setting("resnet50", "reads photos", "resnet18", "resnet50", "siglip")
     weights: str = _setting("imagenet", "a ResNet's: imagenet, coco (a detector's), random, a file")
     photo_size: int = _setting(256, "side of the photo that a ResNet reads", 64, 128, 256)
-    mirror: bool = _setting(False, "also train on each photo's mirror image")
+    views: int = _setting(1, "of each photo: itself, its mirror image, then crops", low=1)
     clusters: int = _setting(1024, "number of visual tokens", low=2)
     pixel_weight: float = _setting(1.0, "how much a cell's pixels count beside its features")
     colour_weight: float = _setting(6.0, "how much pixels' colour counts beside their brightness")
@@ -51,22 +48,21 @@ class Config:
     # Captions -> tokens
     bert: str = _setting("minilm", "where words start", "minilm", "bert-base", "random")
     words: int = _setting(2500, "keep this many of the commonest words", low=1)
-    length: int = _setting(16, "tokens in a caption", low=4, high=64)
+    length: int = _setting(16, "most words in a caption", low=4, high=64)
 
     # The Transformer
-    layers: int = _setting(4, "Transformer blocks", low=1, high=1000)
-    width: int = _setting(192, "size of a token's vector", low=8, high=_WIDEST)
+    layers: int = _setting(4, "Transformer blocks", low=1)
+    width: int = _setting(192, "size of a token's vector", low=8)
     heads: int = _setting(3, "attention heads", low=1)
     seen_cells: int = _setting(16, "captioning averages the grid to this many cells", 1, 4, 16, 64)
     dropout: float = _setting(0.0, "dropout inside the Transformer", high=0.9)
     feature_dropout: float = _setting(0.7, "dropout of a photo's features", high=0.9)
-    # It would teach a small painter to give every token a chance in every cell.
-    smoothing: float = _setting(0.0, "label smoothing", high=0.9)
+    smoothing: float = _setting(0.0, "label smoothing, which harms a small painter", high=0.9)
     unlikelihood: float = _setting(2.0, "weight of the unlikelihood loss; 0 is the baseline")
     transformer_steps: int = _setting(20_000, "training steps of the Transformer", low=1)
     paint_every: float = _setting(6.0, "with --task both, one step in this many paints", low=1.1)
     prompt_captions: int = _setting(CAPTIONS, "most captions in a prompt", low=1, high=CAPTIONS)
-    batch_size: int = _setting(48, "photos in a batch, in each process", low=1, high=2**20)
+    batch_size: int = _setting(48, "photos in a batch, in each process", low=1)
     accumulate: int = _setting(1, "batches whose gradients add up to one step", low=1)
     optimizer: str = _setting("muon", "for the blocks' matrices", "adamw", "muon")
     learning_rate: float = _setting(3e-3, "peak learning rate of the Transformer")
@@ -77,23 +73,20 @@ class Config:
     gan_width: int = _setting(16, "channels at full size; they double at each halving", low=4)
     gan_view: int = _setting(128, "enlarge pictures to this for the GAN's ResNet", 0, 128)
     gan_steps: int = _setting(3000, "training steps of the GAN")
-    gan_warmup: float = _setting(0.025, "fraction of them with no discriminator", high=1)
-    gan_batch_size: int = _setting(8, "pictures in a process's batch", low=1, high=2**20)
+    gan_warmup: float = _setting(0.025, "ratio of them with no discriminator", high=1)
+    gan_batch_size: int = _setting(8, "pictures in a batch, in each process", low=1)
     generator_rate: float = _setting(1e-3, "learning rate of the generator")
     discriminator_rate: float = _setting(1e-3, "learning rate of the discriminator")
 
-    # Decoding: the defaults of sample.py and evaluate.py for this run
-    caption_steps: int = _setting(8, "mask-predict steps for a caption", low=1, high=MOST_STEPS)
+    # Decoding. Every setting from here down is a flag of sample.py and evaluate.py too.
+    caption_steps: int = _setting(8, "mask-predict steps for a caption", low=1)
     history_ratio: float = _setting(0.25, "ratio of them that sample, and see history", high=1)
-    order: str = _setting("confidence", "which words are unmasked first", "confidence", "left")
-    diversity: float = _setting(0.0, "how far a word's logit drops for each earlier use")
     caption_temperature: float = _setting(1.2, "randomness of captions; 0 is the arg-max", high=100)
-    caption_guidance: float = _setting(0.0, "how far words lean from the mean photo to this one")
-    paint_steps: int = _setting(8, "mask-predict steps for a picture", low=1, high=MOST_STEPS)
-    paint_temperature: float = _setting(1.2, "randomness of painting; 0 is the arg-max")
-    guidance: float = _setting(2.0, "how far painting leans from no prompt towards the prompt")
-    close_up: float = 0.7  # an edit zooms in until its box is 6 x 6 cells, in a rim of one
-    plain: bool = False  # as in the paper, nothing keeps a photo from getting one caption twice
+    paint_steps: int = _setting(8, "mask-predict steps for a picture", low=1)
+    paint_temperature: float = _setting(1.2, "randomness of painting; 0 is the arg-max", high=100)
+    guidance: float = _setting(2.0, "classifier-free guidance of painting", high=100)
+    close_up: float = _setting(0.7, "an edit zooms in until its box fills this ratio", high=1)
+    plain: bool = _setting(False, "the paper's decoding: the arg-max, and no heuristic")
 
     @property
     def datasets(self) -> tuple[str, ...]:
@@ -101,30 +94,53 @@ class Config:
 
     @property
     def side(self) -> int:
-        """Side of the photo as the backbone reads it."""
-        return _SIGLIP_SIZE if self.backbone == "siglip" else self.photo_size
+        """Side of the photo as the backbone reads it. SigLIP reads well at one size alone."""
+        return 224 if self.backbone == "siglip" else self.photo_size
 
-    def plans(self, step: int, earlier: int) -> bool:
-        """Whether this step of a caption, after `earlier` ones, sees them and is sampled.
+    @property
+    def feature_size(self) -> int:
+        """Features in a cell. A ResNet is cut at the stage whose output is 8 x 8."""
+        sizes = {"resnet18": 2 * self.photo_size, "resnet50": 8 * self.photo_size, "siglip": 768}
+        return sizes[self.backbone]
 
-        In the paper all steps are alike. But only the first few plan how a caption will differ,
-        and a first caption has nothing to differ from.
-        """
-        is_early = (step - 1) / self.caption_steps < self.history_ratio
-        return self.history_ratio == 1 or (is_early and earlier > 0)
+    @property
+    def stages(self) -> dict[str, int]:
+        """How many steps each network trains for."""
+        gan_steps = 0 if self.task == "i2t" else self.gan_steps
+        stages = {"transformer": self.transformer_steps, "generator": gan_steps}
+        return {name: min(steps, self.steps or steps) for name, steps in stages.items()}
 
 
-# The paper's decoding: the arg-max, with nothing added to the logits.
-PLAIN: dict[str, Any] = {
+PLAIN: dict[str, Any] = {  # what --plain sets
     "plain": True,
     "history_ratio": 1.0,
-    "diversity": 0.0,
     "caption_temperature": 0.0,
-    "caption_guidance": 0.0,
     "paint_temperature": 0.0,
     "guidance": 0.0,
 }
 
+_FLOWERS_CPU = Config(
+    backbone="resnet18",
+    photo_size=128,
+    views=2,
+    clusters=2048,
+    words=1000,
+    length=20,
+    layers=6,
+    seen_cells=CELLS,
+    feature_dropout=0.0,
+    unlikelihood=1.0,  # more pushes later captions off the flower's colour
+    transformer_steps=9000,
+    paint_every=1.25,
+    batch_size=32,
+    learning_rate=2e-3,
+    weight_decay=0.1,
+    picture_size=128,
+    gan_steps=4000,
+    gan_warmup=0.02,
+    caption_temperature=0.8,
+    paint_temperature=1.15,  # cooler paintings are cleaner, and less varied than real flowers
+)
 _GPU = Config(
     weights="coco",
     clusters=4096,
@@ -178,29 +194,28 @@ PRESETS = {
         close_up=0.0,  # a scene's shapes have one size
     ),
     "laptop": Config(),
-    "flowers": Config(
-        backbone="resnet18",
-        photo_size=128,
-        mirror=True,
-        clusters=2048,
-        words=1000,
-        length=20,
-        layers=6,
-        seen_cells=CELLS,
-        feature_dropout=0.0,
-        unlikelihood=1.0,  # more pushes later captions off the flower's colour
-        transformer_steps=9000,
-        paint_every=1.25,
-        batch_size=32,
-        learning_rate=2e-3,
-        weight_decay=0.1,
-        picture_size=128,
-        gan_steps=4000,
-        gan_warmup=0.02,
-        caption_temperature=0.8,
-        caption_guidance=0.8,  # or any flower "has yellow stamen"; more breaks the grammar
-        paint_temperature=1.15,  # cooler paintings are cleaner, and less varied than real flowers
+    "flowers": replace(
+        _FLOWERS_CPU,
+        views=32,
+        clusters=4096,
+        words=1500,
+        width=256,
+        heads=4,
+        dropout=0.1,
+        feature_dropout=0.2,
+        transformer_steps=7000,
+        paint_every=1.5,
+        batch_size=256,
+        picture_size=256,
+        gan_width=24,
+        gan_steps=7676,
+        gan_warmup=0.0065,
+        gan_batch_size=32,
+        generator_rate=6e-4,
+        discriminator_rate=6e-4,
+        guidance=1.0,
     ),
+    "flowers-cpu": _FLOWERS_CPU,
     "gpu": _GPU,
     "paper": replace(
         _GPU,

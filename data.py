@@ -1,7 +1,7 @@
 """Photos with their caption sets -> splits -> words -> batches.
 
 The paper learns from a photo and all its captions at once, so the photo is the unit here: it is
-held out, shuffled and batched together with them. docs/datasets.md has the formats that are read.
+held out, drawn and batched together with them. docs/datasets.md has the formats that are read.
 
     python data.py PATH...    how a dataset is read and split, as JSON lines that are a dataset too
 """
@@ -9,103 +9,61 @@ held out, shuffled and batched together with them. docs/datasets.md has the form
 import hashlib
 import json
 import os
-import re
+import random
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from config import CAPTIONS, MASK, PAD, SPECIAL, UNK, Config
+from config import CAPTIONS, PAD, SPECIAL, UNK, Config
 
 import torch
+from PIL import Image, ImageOps
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from extras import scenes
-from support.bert import bert_pieces, load_bert
-from support.cache import stored
-from support.console import RANK, WORLD_SIZE, Parser, command
-from support.copies import Dataset, join_datasets, split_names
-from support.readers.datasets import read_dataset
-from support.readers.records import Photo
-from support.readers.splits import SPLITS
-from support.scripts import WORD, join_characters, lower_case, space_characters
-
-_HELD_OUT = 0.05  # of the training photos, for each split that a dataset lacks
-_FEWEST_HELD_OUT = 2  # a distance between sets of pictures needs two of each
-_ENOUGH_TO_TEST = 30  # photos that it takes to tell two runs apart ...
-_MOST_TO_TEST = 1 / 5  # ... as far as a small dataset can spare them
-_RANDOM_WIDTH = 384  # random embeddings stand in for MiniLM's, so they are as wide
-_EPOCH_STRIDE = 7919  # a large prime, so that nearby seeds do not share their shuffles
-_READERS = 4  # processes that read ahead for a GPU. On a CPU they would take the model's cores
-_OTHER_SIDE = {"left": "right", "right": "left"}
+from support import datasets, files, flags, networks, photos, words
 
 
-# Splits
+@dataclass
+class Photo:
+    name: str  # as the caption file has it
+    path: Path
+    captions: list[str]
+    split: str  # as the dataset declares it, if it does
+
+    @cached_property
+    def digest(self) -> str:
+        return files.digest(self.path.read_bytes())
+
+
+Dataset = dict[str, list[Photo]]  # the photos of "train", "val" and "test"
 
 
 def load_dataset(config: Config) -> Dataset:
-    """The train, val and test photos of the config's datasets, or of the built-in scenes."""
-    return join_datasets(read_datasets(config), config.limit)
+    """The config's datasets, each split by its own rules and then joined."""
+    return join([hold_out(each) for each in read_datasets(config)], config.limit)
 
 
-def read_datasets(config: Config) -> list[Dataset]:
+def read_datasets(config: Config) -> list[list[Photo]]:
     if not config.data:
-        return [{split: scenes.photos(split, config.limit) for split in SPLITS}]
-    first = read_dataset(Path(config.data), config.images)
-    others = [read_dataset(Path(path)) for path in config.more_data]
-    return [split_photos(photos) for photos in (first, *others)]
+        return [[Photo(*scene) for scene in scenes.dataset(config.limit)]]
+    first = datasets.read_dataset(Path(config.data), config.images)
+    others = [datasets.read_dataset(Path(path)) for path in config.more_data]
+    return [[Photo(r.name, r.path, r.captions, r.split) for r in rows] for rows in (first, *others)]
 
 
-def split_photos(photos: list[Photo]) -> Dataset:
-    """The dataset's own splits. Those that it lacks are held out by a hash of each photo's name.
-
-    Unlike a shuffle, a hash leaves each photo in its split when others are added or reordered.
-    """
-    splits = {split: [p for p in photos if (p.split or "train") == split] for split in SPLITS}
-    names = split_names(photos)
-    for lacking in ("test", "val"):
-        if splits[lacking]:
-            continue
-        from_val = len(splits["val"]) >= 2 * _FEWEST_HELD_OUT  # COCO's test captions are secret
-        source = "val" if from_val else "train"
-        pool = splits[source]
-        draws = [_uniform(lacking + names[photo.path]) for photo in pool]
-        fewest = _fewest_held_out(lacking, len(set(draws)))
-        cut = max([0.5 if from_val else _HELD_OUT, *sorted(set(draws))[:fewest]])
-        splits[lacking] = [photo for photo, draw in zip(pool, draws, strict=True) if draw <= cut]
-        splits[source] = [photo for photo, draw in zip(pool, draws, strict=True) if draw > cut]
-    return splits
-
-
-def _fewest_held_out(split: str, photos: int) -> int:
-    fewest = min(_FEWEST_HELD_OUT, photos // 3)  # but no more than a third of a tiny dataset
-    if split == "val":
-        return fewest
-    return max(fewest, min(_ENOUGH_TO_TEST, int(_MOST_TO_TEST * photos)))
-
-
-def _uniform(label: str) -> float:
-    """A number from 0 to 1 that looks random, and depends on the label alone."""
-    digest = hashlib.sha256(os.fsencode(label)).digest()
-    return int.from_bytes(digest[:4]) / 2**32
-
-
-def mirror_image(photo: Photo) -> Photo:
-    """Not in the paper: a second training photo, in whose captions left and right change places."""
-    swap = partial(re.sub, r"\b(left|right)\b", lambda side: _OTHER_SIDE[side[0]])
-    return replace(photo, mirrored=True, captions=[swap(text.lower()) for text in photo.captions])
-
-
-# Words
-
-
-def split_words(caption: str) -> list[str]:
-    """Lower-case words without punctuation, so that no caption can spell a special token."""
-    caption = lower_case(caption).replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
-    caption = re.sub(r" (?='s\b|n't\b)", "", caption)  # Flickr writes "man 's"
-    return WORD.findall(space_characters(caption))
+def view_of(photo: Photo, image: Image.Image, view: int, size: int) -> Tensor:
+    """Not in the paper: view 0 is the photo, odd views are mirrored, and from 2 on are crops."""
+    if view >= 2:
+        rng = random.Random(f"{photo.digest} {view}")
+        side = rng.uniform(0.8, 1)  # a smaller crop would lose what the captions tell of
+        left = rng.uniform(0, 1 - side) * image.width
+        top = rng.uniform(0, 1 - side) * image.height
+        box = (left, top, left + side * image.width, top + side * image.height)
+        image = image.resize((size, size), box=box)
+    return photos.to_pixels(ImageOps.mirror(image) if view % 2 else image, size)
 
 
 class Vocabulary:
@@ -115,143 +73,182 @@ class Vocabulary:
     masks that are filled at once cannot make half a word.
     """
 
-    def __init__(self, words: Iterable[str] = ()) -> None:
-        self.words = dict.fromkeys(words)  # each once, in order
+    def __init__(self, known: Iterable[str] = ()) -> None:
+        self.words = dict.fromkeys(known)  # each once, in order
         self.tokens = [*SPECIAL, *self.words]
         self.ids = {token: index for index, token in enumerate(self.tokens)}
+        self.is_written = torch.arange(len(self.tokens)) >= len(SPECIAL)  # by a decoder
 
-    def extended(self, captions: Iterable[str], words: int) -> "Vocabulary":
-        """This vocabulary and the commonest `words` of `captions`. Old words keep their ids."""
-        counts = Counter(word for caption in captions for word in self.split(caption))
-        return Vocabulary([*self.words, *(word for word, _ in counts.most_common(words))])
-
-    def split(self, caption: str) -> list[str]:
-        return split_words(caption)
+    def extended(self, captions: Iterable[str], most: int) -> "Vocabulary":
+        """This vocabulary and the `most` commonest words of `captions`. Old ones keep their ids."""
+        counts = Counter(word for caption in captions for word in words.split(caption))
+        return Vocabulary([*self.words, *(word for word, _ in counts.most_common(most))])
 
     def encode(self, caption: str) -> list[int]:
-        return [self.ids.get(word, UNK) for word in self.split(caption)]
+        return [self.ids.get(word, UNK) for word in words.split(caption)]
 
     def decode(self, ids: Iterable[int]) -> str:
-        tokens = ["[MASK]" if i == MASK else self.tokens[i] for i in ids if i != PAD]
-        return join_characters(" ".join(tokens))
-
-    def is_word(self) -> Tensor:
-        """Which tokens a caption may be written in: (V,)."""
-        return torch.arange(len(self.tokens)) >= len(SPECIAL)
+        return words.join(self.tokens[i] for i in ids if i != PAD)
 
     def embeddings(self, bert: str) -> Tensor:
         """Words start from BERT's embeddings: the mean of their pieces', or else random."""
         if bert == "random":
-            return torch.randn(len(self.tokens), _RANDOM_WIDTH)
-        rows, table = load_bert(bert)
-        noise = torch.randn(len(self.tokens), table.shape[1])
-        vectors = table.mean(0) + table.std(0) * noise  # scattered as BERT's own are
+            return torch.randn(len(self.tokens), 384)  # as wide as MiniLM's
+        rows, table = networks.bert_embeddings(bert)
+        vectors = table.mean(0) + table.std(0) * torch.randn(len(self.tokens), table.shape[1])
         for index, token in enumerate(self.tokens):
-            pieces = [token] if token in rows else bert_pieces(token, rows)
-            if all(piece in rows for piece in pieces):
+            if pieces := words.bert_pieces(token, rows):
                 vectors[index] = table[[rows[piece] for piece in pieces]].mean(0)
         return vectors
 
 
-def likely_lengths(counts: Counter[int], longest: int) -> Tensor:
-    """1 to `longest`: first the lengths that most captions have, then the nearest to those."""
-    [(usual, _)] = counts.most_common(1)
-    cut = max(0, usual - longest)  # what the usual caption loses, if it is too long
-    ranked = sorted(range(1, longest + 1), key=lambda n: (-counts[n + cut], abs(n - usual)))
-    return torch.tensor(ranked)
-
-
-# Batches
-
-
-@dataclass
-class Examples:
-    """A split, ready for batches."""
-
-    photos: list[Photo]
-    files: list[Path]  # each photo's cached features and pixels
-    captions: list[list[list[int]]]  # each photo's captions, as token ids
-    cells: Tensor  # (photos, 64) visual tokens
-
-    def image(self, task: str, indices: list[int]) -> Tensor:
-        """Grid features to caption, visual tokens to paint, or for the "gan" pixels to rebuild."""
-        if task == "t2i":
-            return self.cells[indices]
-        return stored([self.files[i] for i in indices], "features" if task == "i2t" else "pixels")
-
-    def text(self, indices: list[int], length: int) -> Tensor:
-        """Up to five captions of each photo, freshly shuffled. Missing ones are padding."""
-        chosen = []
-        for index in indices:
-            order = torch.randperm(len(self.captions[index]))[:CAPTIONS]
-            chosen.append([self.captions[index][number] for number in order.tolist()])
-        rows = max(len(captions) for captions in chosen)
-        return torch.stack([pad(captions, length, rows) for captions in chosen])  # (B, N, L)
-
-
-def pad(captions: list[list[int]], length: int, rows: int = 0) -> Tensor:
-    """Cut or pad each caption to `length`, and add empty captions up to `rows`: (N, L)."""
-    captions = captions + [[]] * (rows - len(captions))
+def pad(captions: list[list[int]], length: int) -> Tensor:
+    """Cut or pad each caption to `length`: (N, L)."""
     padded = [(ids + [PAD] * length)[:length] for ids in captions]
     return torch.tensor(padded, dtype=torch.long).view(-1, length)
 
 
-def batch_indices(size: int, batch_size: int, number: int, seed: int) -> list[int]:
-    """This process's photos for batch `number`, from a fresh shuffle of all `size` each epoch.
+class CaptionSets:
+    """Every photo's captions as token ids, in one table: first photo 0's, then photo 1's, ..."""
 
-    It keeps no state, so a resumed run sees the batches that an unbroken one would.
+    def __init__(self, encoded: list[list[list[int]]], length: int) -> None:
+        self.table = pad([ids for captions in encoded for ids in captions], length)
+        self.counts = torch.tensor([len(captions) for captions in encoded])
+        self.first = self.counts.cumsum(0) - self.counts
+
+    def shuffled(self, index: Tensor) -> Tensor:
+        """Up to five captions of each photo in a new order, then padding: (B, N, L)."""
+        counts = self.counts[index, None]
+        noise = torch.rand(len(index), int(counts.max()))
+        is_missing = torch.arange(noise.shape[1]) >= counts
+        order = (noise + is_missing).argsort(dim=1)[:, :CAPTIONS]  # the missing go last
+        text = self.table[self.first[index, None] + order % counts]
+        return text.masked_fill((order >= counts)[..., None], PAD)
+
+
+def whole_captions(encoded: list[list[list[int]]], length: int) -> list[list[list[int]]]:
+    """A cut caption teaches fragments, so it is left out, unless that would leave under half."""
+    whole = [[ids for ids in captions if len(ids) <= length] for captions in encoded]
+    return whole if 2 * sum(map(len, whole)) >= sum(map(len, encoded)) else encoded
+
+
+class Examples:
+    """A split, ready for batches. A batch follows from torch's seed, and from nothing else."""
+
+    def __init__(
+        self,
+        split: list[Photo],
+        cached: dict[str, list[Tensor]],
+        vocabulary: Vocabulary,
+        length: int,
+    ) -> None:
+        """`cached` is what `features.extract` keeps of each photo."""
+        self.photos = split
+        self.cached = cached
+        encoded = [[vocabulary.encode(text) for text in photo.captions] for photo in split]
+        self.captions = CaptionSets(whole_captions(encoded, length), length)
+        self.prompts = CaptionSets(encoded, length)
+        self.mirrored = torch.arange(len(vocabulary.tokens))  # each word, as said of a mirror image
+        if {"left", "right"} <= vocabulary.ids.keys():
+            left, right = vocabulary.ids["left"], vocabulary.ids["right"]
+            self.mirrored[left], self.mirrored[right] = right, left
+
+    def batch(self, task: str, size: int) -> tuple[Tensor, Tensor]:
+        """Grid features to caption, or visual tokens to paint; and the captions, (B, N, L)."""
+        if task == "i2t":  # in proportion to its captions, or a lone one would be learned by heart
+            index = self.captions.counts.float().multinomial(size, replacement=True)
+            image, view = self._views("features", index)
+            text = self.captions.shuffled(index)
+        else:
+            index = torch.randint(len(self.photos), (size,))
+            image, view = self._views("cells", index)
+            text = self.prompts.shuffled(index)
+        return image, torch.where(view[:, None, None] % 2 == 1, self.mirrored[text], text)
+
+    def gan_batch(self, size: int, side: int) -> tuple[Tensor, Tensor]:
+        """Visual tokens (B, 64), and the pictures (B, 3, S, S) to rebuild from them."""
+        index = torch.randint(len(self.photos), (size,))
+        cells, views = self._views("cells", index)
+        pictures = []
+        for i, view in zip(index.tolist(), views.tolist(), strict=True):
+            image = Image.fromarray(self.cached["pixels"][i].numpy())
+            pictures.append(view_of(self.photos[i], image, view, side))
+        return cells, torch.stack(pictures) / 255
+
+    def _views(self, what: str, index: Tensor) -> tuple[Tensor, Tensor]:
+        """A random view of each of these photos, and its number."""
+        stored = self.cached[what]
+        views = torch.randint(len(stored[0]), index.shape)
+        pairs = zip(index.tolist(), views.tolist(), strict=True)
+        return torch.stack([stored[i][view] for i, view in pairs]), views
+
+
+# Splits
+
+
+def hold_out(dataset: list[Photo]) -> Dataset:
+    """The dataset's own splits. Those that it lacks are held out by a hash of each photo's name.
+
+    Unlike a shuffle, a hash leaves each photo in its split when others are added or reordered.
     """
-    start = (number * WORLD_SIZE + RANK) * batch_size
-    first_epoch, offset = divmod(start, size)
-    last_epoch = (start + batch_size - 1) // size
-    shuffles = []
-    for epoch in range(first_epoch, last_epoch + 1):
-        generator = torch.Generator().manual_seed(seed + _EPOCH_STRIDE * epoch)
-        shuffles.append(torch.randperm(size, generator=generator))
-    return torch.cat(shuffles)[offset : offset + batch_size].tolist()
+    splits = {s: [p for p in dataset if (p.split or "train") == s] for s in datasets.SPLITS}
+    names = _hashed_names(dataset)
+    for lacking in [split for split in ("test", "val") if not splits[split]]:
+        # COCO's test captions are secret, so half of its validation photos stand in.
+        source, ratio = ("val", 0.5) if len(splits["val"]) >= 4 else ("train", 0.05)
+        pool = splits[source]
+        draws = [_uniform(lacking + names[photo.digest]) for photo in pool]
+        distinct = sorted(set(draws))
+        fewest = min(2, len(distinct) // 3)  # a distance between sets needs two of each
+        if lacking == "test":  # it takes 30 photos to tell two runs apart, if a fifth is so many
+            fewest = max(fewest, min(30, len(distinct) // 5))
+        cut = max([ratio, *distinct[:fewest]])
+        splits[lacking] = [photo for photo, draw in zip(pool, draws, strict=True) if draw <= cut]
+        splits[source] = [photo for photo, draw in zip(pool, draws, strict=True) if draw > cut]
+    return splits
 
 
-def batches(
-    examples: dict[str, Examples],
-    schedule: Sequence[tuple[int, str]],
-    batch_size: int,
-    seed: int,
-    device: torch.device,
-) -> Iterator[tuple[list[int], Tensor]]:
-    """For each batch's number and task in `schedule`: its photos, and their image on the device."""
-    on_gpu = device.type == "cuda"
-    loader: DataLoader = DataLoader(
-        schedule,  # type: ignore[arg-type]
-        batch_size=None,
-        collate_fn=partial(_read_batch, examples, batch_size, seed),
-        num_workers=_READERS if on_gpu else 0,
-        pin_memory=on_gpu,
-        generator=torch.Generator(),  # or it would draw from the step's own randomness
-    )
-    for indices, image in loader:
-        yield indices, image.to(device, non_blocking=on_gpu)
+def _hashed_names(dataset: list[Photo]) -> dict[str, str]:
+    """By digest, the shortest file name among copies. If most repeat, the folder counts too."""
+    uses = Counter(photo.path.name for photo in dataset)
+    most_repeat = 2 * sum(count for count in uses.values() if count > 1) > len(dataset)
+    names = [(photo.name if most_repeat else photo.path.name, photo.digest) for photo in dataset]
+    names.sort(key=lambda pair: (len(pair[0]), pair[0]), reverse=True)
+    return {digest: name for name, digest in names}  # the last one stays
 
 
-def _read_batch(
-    examples: dict[str, Examples], batch_size: int, seed: int, entry: tuple[int, str]
-) -> tuple[list[int], Tensor]:
-    number, task = entry
-    indices = batch_indices(len(examples[task].captions), batch_size, number, seed)
-    return indices, examples[task].image(task, indices)
+def _uniform(label: str) -> float:
+    """A number from 0 to 1 that looks random, and depends on the label alone."""
+    return int.from_bytes(hashlib.sha256(os.fsencode(label)).digest()[:4]) / 2**32
 
 
-@command()
+def join(several: list[Dataset], limit: int = 0) -> Dataset:
+    """Up to `limit` photos of each split of each. A photo is held out if any copy of it is."""
+    splits = datasets.SPLITS
+    split_of = {p.digest: split for split in splits for each in several for p in each[split]}
+    joined: Dataset = {}
+    for split in splits:
+        by_file: dict[Path, Photo] = {}
+        for dataset in several:
+            candidates = [photo for source in reversed(splits) for photo in dataset[source]]
+            for photo in [p for p in candidates if split_of[p.digest] == split][: limit or None]:
+                first = by_file.setdefault(photo.path.resolve(), photo)
+                first.captions += [text for text in photo.captions if text not in first.captions]
+        joined[split] = list(by_file.values())
+    return joined
+
+
+@files.command()
 def main() -> None:
-    parser = Parser(__doc__)
+    parser = flags.Parser(__doc__)
     parser.add_argument("paths", nargs="+", metavar="PATH", help="caption files or folders")
     parser.add_argument("--images", default="", help="the first one's photos (default: beside it)")
     args = parser.parse_args()
     config = Config(data=args.paths[0], more_data=tuple(args.paths[1:]), images=args.images)
-    for split, photos in load_dataset(config).items():
-        for photo in photos:
+    for split, its_photos in load_dataset(config).items():
+        for photo in its_photos:
             image = os.path.abspath(photo.path)
-            line = {"image": image, "split": split, "captions": photo.captions}
-            print(json.dumps(line))
+            print(json.dumps({"image": image, "split": split, "captions": photo.captions}))
 
 
 if __name__ == "__main__":

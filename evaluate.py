@@ -1,160 +1,159 @@
 """Runs -> the paper's table: captions' diversity and accuracy, and paintings from one and five.
 
-python evaluate.py --run runs/scenes                       one run
-python evaluate.py --run runs/base runs/idea               did it help? Each may hold many seeds
+python evaluate.py --run runs/base runs/idea --plain       did it help? Each may hold many seeds
+python evaluate.py --run runs/idea --steps 1 2 4 8         one run, and a column for each decoding
 python evaluate.py --run runs/base runs/idea --out shown   also the captions, a sheet and curves
 """
 
 import itertools
+import time
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
-from config import CAPTIONS, Config
+from config import CAPTIONS
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
 import metrics
 import sample
-from data import pad
-from extras.comparison import Result, compare
+from data import Examples, Photo
+from extras.comparison import Result
 from extras.confidence import confidence_of
 from extras.scenes import make_scene
-from features import extract
+from features import ResNet
 from gan import mosaic
-from run_folder import Run, load_run, seen_by
-from support import evaluate_cli, reports
-from support.cache import cached
-from support.checkpoints import Checkpoint
-from support.console import RANK, InputError, command, note
-from support.copies import Dataset
-from support.distance_networks import FeatureExtractor
-from support.fingerprints import unseen
-from support.noise import name_key
-from support.prompts import decode_captions
-from support.ptb import ptb_tokenize
-from support.readers.records import Photo
-from support.sample_cli import BATCH
+from run_folder import Run, Seen
+from support import figures, files, networks, words
+from support.photos import open_photo, open_photos, to_image, to_pixels
 
-_REPORTED = 100  # photos that training ends by scoring, which takes under a minute
-_WATCHED = 3  # validation photos in a training's figure
-_PROMPT_SIZES = (1, CAPTIONS)  # the paper's comparison
-_DANGLING = frozenset(
-    "a an the of in on at to with and is are his her their its for from while into".split()  # noqa: SIM905
-)
+BATCH = 32  # photos decoded at once, which keeps a CPU's multipliers busy
 
 
-def measure(run: Run, photos: list[Photo], network: str | None = None, seed: int = 0) -> Result:
-    """Caption and paint these photos, and score both. `network` compares the pictures."""
-    photos, files = extract(photos, run.config, run.device, run.download_advice)
-    if not photos:
-        raise InputError(f"{run.config.data}: no readable photo is in this split")
-    result = Result(photos)
-    if run.config.task != "t2i":
-        _score_captions(run, files, seed, result)
-    if run.config.task != "i2t" and len(photos) > 1:
-        _score_paintings(run, network or _default_network(run.config), seed, result)
-    return result
+class Column(NamedTuple):
+    name: str
+    seeds: list[Run]
 
 
-# Image to text
+def evaluate(
+    columns: list[Column], photos: list[Photo], network: str | None = None, seed: int = 0
+) -> list[tuple[str, list[Result]]]:
+    """Each run captions and paints the same photos, and meets them at the same size."""
+    runs = [run for column in columns for run in column.seeds]
+    painters = [run for run in runs if run.config.task != "i2t" and len(photos) > 1]
+    if painters:
+        default = "random" if runs[0].config.weights == "random" else "resnet50"
+        extractor = FeatureExtractor(network or default, runs[0].device)
+        size = max(run.config.picture_size for run in painters)  # or blur would be rewarded
+        real = extractor.features((open_photo(photo.path) for photo in photos), size)
+
+    grids: dict[tuple, Tensor] = {}  # by backbone
+    results = {}
+    for run in runs:
+        config = run.config
+        result = results[id(run)] = Result(photos)
+        if config.task != "t2i":
+            backbone = (config.backbone, config.weights, config.side)
+            if backbone not in grids:
+                paths = tqdm([photo.path for photo in photos], "features", delay=3, leave=False)
+                grids[backbone] = torch.cat([run.read(open_photo(path)).cpu() for path in paths])
+            score_captions(run, grids[backbone], seed, result)
+        if painters and config.task != "i2t":
+            score_paintings(run, extractor, real, size, seed, result)
+    return [(name, [results[id(run)] for run in seeds]) for name, seeds in columns]
 
 
-def caption_all(run: Run, files: list[Path], seed: int = 0) -> tuple[list[list[str]], Tensor]:
-    """Five captions for each cached photo, and their confidence, (photos, 5)."""
-    captions = []
-    confidence = []
-    for start in tqdm(range(0, len(files), BATCH), "captions", delay=5, leave=False):
-        features = cached(files[start : start + BATCH], "features").to(run.device)
-        batch = decode_captions(run, sample.write_captions(run, features, seed=seed))
-        captions += batch
-        confidence.append(confidence_of(run, features, batch))
-    return captions, torch.cat(confidence)
+def for_scoring(run: Run, data: str, task: str | None = None) -> Run:
+    """The run as it is scored on this data: in the direction asked for, or in all that it has."""
+    if task:
+        run.require(task)
+    has = run.config.task if run.generator else "i2t"
+    run.require("t2i" if has == "t2i" else "i2t")
+    return replace(run, config=replace(run.config, data=data, task=task or has))
 
 
-def _score_captions(run: Run, files: list[Path], seed: int, result: Result) -> None:
-    captions, confidence = caption_all(run, files, seed)
-    ours = [[ptb_tokenize(text) for text in photo] for photo in captions]
-    theirs = [[ptb_tokenize(text) for text in photo.captions] for photo in result.photos]
-    cider = np.array(metrics.cider_d(ours, theirs))  # (photos, 5)
-    scores = {
-        "words": [fmean(map(len, photo)) for photo in ours],
-        "div1": [metrics.div_n(photo, 1) for photo in ours],
-        "div2": [metrics.div_n(photo, 2) for photo in ours],
-        "cider_best": cider[:, cider.mean(0).argmax()],
-        "cider_avg": cider.mean(1),
-        "cider_oracle": cider.max(1),
-    }
+def unseen(photos: list[Photo], seen: Seen, limit: int = 0) -> list[Photo]:
+    """Up to `limit` of the photos that can be read, and that no run has trained on."""
+    by_path = {photo.path: photo for photo in photos}
+    opened = ((by_path[path], image) for path, image in open_photos(by_path))
+    new = (photo for photo, image in opened if not seen.has(photo, image))
+    return list(itertools.islice(new, limit or None))
+
+
+def score_captions(run: Run, grids: Tensor, seed: int, result: Result) -> None:
+    seconds = 0.0
+    for features in tqdm(grids.split(BATCH), "captions", delay=3, leave=False):
+        began = time.perf_counter()
+        captions = sample.caption_all(run, features, seed=seed)
+        seconds += time.perf_counter() - began
+        result.captions += captions
+        result.confidence += confidence_of(run, features, captions).tolist()
+    result.overall["seconds"] = seconds / len(grids)
+
+    scores = metrics.score_captions(result.captions, [photo.captions for photo in result.photos])
     if run.config.data:
-        degenerate = [[is_degenerate(run, text) for text in five] for five in captions]
-        scores["flawed"] = 100 * np.mean(degenerate, axis=1)
-        if confidence.std() and cider.std():  # what never varies has no correlation
-            correlations = np.corrcoef(confidence.flatten(), cider.flatten())
-            result.overall["confidence_r"] = float(correlations[0, 1])
+        scores["flawed"] = [100 * fmean(map(is_degenerate, five)) for five in result.captions]
+        both = np.array([np.mean(result.confidence, axis=1), scores["cider_avg"]])
+        if both.std(1).all():  # what never varies has no correlation
+            result.overall["confidence_r"] = float(np.corrcoef(both)[0, 1])
     else:
         scenes = [make_scene(int(photo.name)) for photo in result.photos]
-        pairs = list(zip(scenes, captions, strict=True))
+        pairs = list(zip(scenes, result.captions, strict=True))
         scores["true_captions"] = [100 * fmean(map(scene.is_true, five)) for scene, five in pairs]
         scores["objects_named"] = [scene.objects_named(five) for scene, five in pairs]
-    result.captions = captions
-    result.per_photo |= {key: np.array(values) for key, values in scores.items()}
+    result.per_photo |= scores
 
 
-def is_degenerate(run: Run, caption: str) -> bool:
-    """A doubled word, a loop ("a room with a room"), a broken word, or an ending such as "on a".
-
-    Reading finds more: this knows nothing of grammar.
-    """
-    words = run.vocabulary.split(caption)
-    neighbours = list(itertools.pairwise(words))
+def is_degenerate(caption: str) -> bool:
+    """A doubled word, a loop ("a room with a room"), or an ending such as "on a"."""
+    dangling = words.split(
+        "a an the of in on at to with and is are his her their its for from while into"
+    )
+    written = words.split(caption)
+    neighbours = list(itertools.pairwise(written))
     doubled = any(first == second for first, second in neighbours)
-    pairs = [pair for pair in neighbours if pair[1] not in _DANGLING]
-    loops = len(set(pairs)) < len(pairs)
-    broken = any(word not in run.vocabulary.words for word in words)
-    return not words or doubled or loops or broken or words[-1] in _DANGLING
+    pairs = [pair for pair in neighbours if pair[1] not in dangling]
+    return not written or doubled or len(set(pairs)) < len(pairs) or written[-1] in dangling
 
 
-# Text to image
-
-
-def paint_all(run: Run, photos: list[Photo], count: int, seed: int = 0) -> Tensor:
-    """A painting from each photo's first `count` captions: (photos, 3, S, S), from 0 to 255."""
-    pictures = []
-    for first in tqdm(range(0, len(photos), BATCH), "paintings", delay=5, leave=False):
+def paint_photos(run: Run, photos: list[Photo], count: int, seed: int = 0) -> list[Image.Image]:
+    """A painting from each photo's first `count` captions."""
+    paintings: list[Image.Image] = []
+    for first in tqdm(range(0, len(photos), BATCH), "paintings", delay=3, leave=False):
         batch = photos[first : first + BATCH]
-        prompts = [[run.vocabulary.encode(text) for text in p.captions[:count]] for p in batch]
-        text = torch.stack([pad(prompt, run.config.length, count) for prompt in prompts])
-        keys = [name_key(photo.name) for photo in batch]
-        _, painted = sample.paint_pictures(run, text.to(run.device), seed, keys)
-        pictures.append((255 * painted).round().byte().cpu())
-    return torch.cat(pictures)
+        noise = sample.Noise(seed, [photo.digest for photo in batch], run.device)
+        pictures = sample.paint_all(run, [photo.captions[:count] for photo in batch], noise)
+        paintings += map(to_image, pictures)
+    return paintings
 
 
-def _default_network(config: Config) -> str:
-    return "random" if config.weights == "random" else "resnet50"
-
-
-def _score_paintings(run: Run, network: str, seed: int, result: Result) -> None:
+def score_paintings(
+    run: Run, extractor: "FeatureExtractor", real: Tensor, size: int, seed: int, result: Result
+) -> None:
+    """The paper's comparison: from one caption, and from five if the photos have several."""
     photos = result.photos
-    extractor = FeatureExtractor(network, run.device, len(photos))
-    real = extractor.of_files([photo.path for photo in photos], run.config.picture_size)
-    result.features["real"] = real
-    result.overall["network"] = extractor.name
-    for count in _PROMPT_SIZES:
-        pictures = result.paintings[count] = paint_all(run, photos, count, seed)
-        painted = result.features[f"fid_{count}"] = extractor.features(pictures)
+    has_several = any(len(photo.captions) > 1 for photo in photos)
+    for count in (1, CAPTIONS) if has_several else (1,):
+        began = time.perf_counter()
+        paintings = result.paintings[count] = paint_photos(run, photos, count, seed)
+        result.overall["paint_seconds"] = (time.perf_counter() - began) / len(photos)
+        painted = extractor.features(paintings, size)
+        result.features[f"fid_{count}"] = (real, painted)
         result.overall[f"fid_{count}"] = metrics.frechet_distance(real, painted)
         if run.config.data:
-            result.per_photo[f"nearer_{count}"] = pairwise_retrieval(painted, real).numpy()
+            result.per_photo[f"nearer_{count}"] = pairwise_retrieval(painted, real).tolist()
         else:
             scenes = [make_scene(int(photo.name)) for photo in photos]
-            pairs = zip(scenes, pictures / 255, strict=True)
-            shown = [scene.objects_shown(picture) for scene, picture in pairs]
-            result.per_photo[f"objects_{count}"] = 100 * np.array(shown)
+            pairs = zip(scenes, paintings, strict=True)
+            result.per_photo[f"objects_{count}"] = [100 * s.objects_shown(p) for s, p in pairs]
+    result.overall["network"] = extractor.name
 
 
 def pairwise_retrieval(painted: Tensor, real: Tensor) -> Tensor:
@@ -167,51 +166,69 @@ def pairwise_retrieval(painted: Tensor, real: Tensor) -> Tensor:
     return 100 * beaten.sum(1).double() / (len(real) - 1)
 
 
-# During training, and at its end
+class FeatureExtractor:
+    """Pictures -> the features in which they are compared. Only Inception's distance is FID.
+
+    `network` is "inception" or a file of its weights, or a stand-in: "resnet50" or "random".
+    """
+
+    def __init__(self, network: str, device: torch.device) -> None:
+        names = {"resnet50": "FD-ResNet50", "random": "FD-ResNet50 with random weights"}
+        self.name = names.get(network, "FID-Inception")
+        weights = "imagenet" if network == "resnet50" else network
+        module = (
+            ResNet("resnet50", weights) if network in names else networks.fid_inception(weights)
+        )
+        self.network = module.to(device)
+        self.device = device
+
+    @torch.inference_mode()
+    def features(self, pictures: Iterable[Image.Image], size: int) -> Tensor:
+        """(N, 2048). The ResNet sees all at `size`, or the distance would measure their blur."""
+        inputs = (self._input(picture, size) for picture in tqdm(pictures, self.name, delay=3))
+        features = [torch.empty(0, 2048)]
+        while batch := list(itertools.islice(inputs, 16)):
+            output = self.network(torch.cat(batch).to(self.device))
+            features.append((output[-1].mean((2, 3)) if isinstance(output, list) else output).cpu())
+        return torch.cat(features)
+
+    def _input(self, picture: Image.Image, size: int) -> Tensor:
+        if isinstance(self.network, ResNet):  # 128 takes a third of the work of the usual 224
+            x = to_pixels(picture, size)[None] / 255
+            return F.interpolate(x, 128, mode="bilinear", antialias=True)
+        x = torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None] / 255
+        return 2 * F.interpolate(x, 299, mode="bilinear") - 1  # as pytorch-fid: no antialiasing
 
 
-def draw_progress(run: Run, photos: list[Photo], files: list[Path], checkpoint: Checkpoint) -> None:
-    """Redraw figure.png: the losses so far, and the same few validation photos."""
-    if RANK > 0:
-        return
-    checkpoint.write_log(with_this_step=True)
-    result = Result(photos[:_WATCHED])
+def sheet(results: list[tuple[str, Result]]) -> Image.Image:
+    """The first dozen photos, with each run's captions and then each run's paintings."""
+    columns: dict[str, list] = {"photo": [open_photo(p.path) for p in results[0][1].photos[:12]]}
+    columns |= {f"{name} writes": result.captions for name, result in results if result.captions}
+    for name, result in results:
+        columns |= {f"{name} paints from {n}": each for n, each in result.paintings.items()}
+    return figures.sheet(list(zip(*columns.values(), strict=False)), list(columns))
+
+
+def draw_progress(run: Run, val: Examples) -> None:
+    """Redraw a training's figure.png: the same three validation photos, and the losses so far."""
+    result = Result(val.photos[:3])
     if run.config.task != "t2i":
-        result.captions, _ = caption_all(run, files[:_WATCHED])
+        result.captions = sample.caption_all(run, torch.cat(val.cached["features"][:3]))
     if run.config.task != "i2t":
         patches = run.codebook.patches.to(run.device)
         before_gan = lambda cells, noise: mosaic(patches, cells, noise.shape[-1])  # noqa: E731
         painter = replace(run, generator=run.generator or before_gan)  # type: ignore[arg-type]
-        result.paintings[CAPTIONS] = paint_all(painter, result.photos, CAPTIONS)
-    reports.save_figure(run, result)
+        result.paintings[CAPTIONS] = paint_photos(painter, result.photos, CAPTIONS)
+    panels = [sheet([("it", result)]), figures.curves({"training": [run.folder]})]
+    path = Path(run.folder, "figure.png")
+    files.write(path, figures.encode(figures.column(panels), path))
 
 
-def report(run: Run, dataset: Dataset) -> None:
-    """What was learned. A fine-tuned run stands beside the one that it began from."""
-    held_out = unseen(dataset["val"], seen_by(run.folder))[:_REPORTED]
-    if not held_out:
-        note("no validation photo is new to this run, so these scores flatter it")
-    result = measure(run, held_out or dataset["train"][:_REPORTED])
-    rows = [(str(run.folder), [result])]
-    if run.config.init and Path(run.config.init, "config.json").exists():
-        parent = load_run(run.config.init, str(run.device))
-        task = run.config.task if parent.config.task == "both" else parent.config.task
-        task = task if parent.generator else "i2t"
-        parent.config = replace(parent.config, task=task, data=run.config.data)
-        rows = [("before", [measure(parent, result.photos)]), ("after", [result])]
-    reports.save_figure(run, replace(result, photos=result.photos[:_WATCHED]))
-    reports.print_report(run, result, compare(rows), "held-out" if held_out else "training")
-
-
-@command()
+@files.command()
 def main() -> None:
-    args = evaluate_cli.parse_arguments(__doc__)
-    rows, photos = evaluate_cli.plan(args)  # each row is a name, and a run for each seed
-    network = args.network or _default_network(rows[0][1][0].config)  # the same for all
-    results = []
-    for name, runs in rows:
-        results.append((name, [measure(run, photos, network, args.seed or 0) for run in runs]))
-    evaluate_cli.finish(args, rows, results, compare(results))
+    from support import evaluate_cli  # which imports this file
+
+    evaluate_cli.run_command(__doc__)
 
 
 if __name__ == "__main__":

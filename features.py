@@ -5,80 +5,42 @@ number of its k-means cluster. train.py computes both once, before it trains.
 """
 
 import math
-from dataclasses import dataclass, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from config import CELLS, GRID, PATCH, Config
 
 import torch
 import torch.nn.functional as F
-from PIL import ImageOps
+from PIL import Image
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
+from torch.utils.data import default_collate
 from tqdm import tqdm
 
+from data import Photo, view_of
 from extras.siglip import SigLIP
-from support.cache import cache_files, cached, is_whole
-from support.console import RANK, WORLD_SIZE, InputError, failing_as, note
-from support.devices import barrier
-from support.downloads import TRAINING_ADVICE, is_coco_detector, resnet_weights
-from support.photos import open_photo, to_pixels
-from support.readers.records import Photo
-from support.tensors import write_tensors
-
-_IMAGENET_MEAN = (0.485, 0.456, 0.406)  # of red, green and blue
-_IMAGENET_STD = (0.229, 0.224, 0.225)
-_BODY = "backbone.body."  # where a Faster R-CNN's weights keep its ResNet
-_DEPTH_OF_8X8 = {64: 2, 128: 3, 256: 4}  # by the photo's size: a ResNet's stage with that output
-_PHOTOS = 16  # read from disk at a time
-_POINTS = 2048  # compared with the centroids at a time, so that points x centroids fits in memory
-_SEEDING_POINTS = 4096  # the least that k-means++ chooses its first centroids from ...
-_SEEDING_POINTS_EACH = 8  # ... or this many for each centroid
-_SEEDING_DRAWS = 8  # candidates for each; about scikit-learn's 2 + log K
-_CELLS_EACH = 64  # cells clustered for each visual token, enough for a steady mean
-_LEAST_CELLS_EACH = 4  # with fewer, a token would be one photo's cell
-_LEAST_VARIANCE = 1e-3  # pixels that hardly vary are not blown up
+from model import coarser
+from support import checkpoints, devices, files, networks, photos
 
 
-def faster_rcnn_body(name: str, weights: str, advice: str) -> nn.ModuleDict:
-    """The ResNet with which torchvision's Faster R-CNN reads a photo.
+class ResNet(nn.Module):
+    """The body of torchvision's Faster R-CNN, frozen, and cut after `depth` of its four stages.
 
     The detector goes on to propose boxes and to classify them. A fixed grid needs neither.
     """
-    from torchvision.models.detection.backbone_utils import resnet_fpn_backbone  # a slow import
 
-    with torch.random.fork_rng(devices=[]):  # "random" must mean the same weights every time
-        torch.default_generator.manual_seed(0)
-        backbone = resnet_fpn_backbone(backbone_name=name, weights=None, norm_layer=nn.BatchNorm2d)
-    body = backbone.body.eval()
-    if weights == "random":
-        return body
-
-    state = resnet_weights(name, weights, advice)
-    of_detector = {key.removeprefix(_BODY): state[key] for key in state if key.startswith(_BODY)}
-    of_classifier = {key: state[key] for key in state if not key.startswith("fc.")}
-    with failing_as(f"{weights}: not the weights of a {name} or of a Faster R-CNN built on one"):
-        body.load_state_dict(of_detector or of_classifier)
-    if is_coco_detector(weights):  # torchvision runs it so, and no file records that
-        for module in body.modules():
-            if isinstance(module, nn.BatchNorm2d):
-                module.eps = 0.0
-    return body
-
-
-class Backbone(nn.Module):
-    """That body, frozen, and cut after `depth` of its four stages."""
-
-    def __init__(
-        self, name: str, weights: str, depth: int = 4, advice: str = TRAINING_ADVICE
-    ) -> None:
+    def __init__(self, name: str, weights: str, depth: int = 4) -> None:
         super().__init__()
-        body = faster_rcnn_body(name, weights, advice)
+        body = networks.faster_rcnn_body(name, weights)
         _fold_batch_norms(body)
         self.stem = nn.Sequential(body["conv1"], body["relu"], body["maxpool"])
         self.stages = nn.ModuleList(body[f"layer{number + 1}"] for number in range(depth))
-        self.mean = nn.Buffer(torch.tensor(_IMAGENET_MEAN)[:, None, None])
-        self.std = nn.Buffer(torch.tensor(_IMAGENET_STD)[:, None, None])
+        self.mean = nn.Buffer(torch.tensor([0.485, 0.456, 0.406])[:, None, None])  # of ImageNet
+        self.std = nn.Buffer(torch.tensor([0.229, 0.224, 0.225])[:, None, None])
         self.requires_grad_(False)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -93,10 +55,9 @@ class Backbone(nn.Module):
         return outputs
 
     def grid(self, pixels: Tensor) -> Tensor:
-        """(B, 3, S, S) from 0 to 255 -> (B, 64, F), rounded to half precision as the cache is."""
-        photos = pixels.to(self.mean.device).split(1)  # in a batch, rounding depends on the others
-        maps = torch.cat([self(photo / 255)[-1] for photo in photos])  # (B, F, 8, 8)
-        return maps.flatten(2).mT.half()
+        """(B, 3, S, S) from 0 to 255 -> (B, 64, F), in half precision as the cache is."""
+        last_stage = self(pixels.to(self.mean.device) / 255)[-1]  # (B, F, 8, 8)
+        return last_stage.flatten(2).mT.half()
 
 
 def _fold_batch_norms(resnet: nn.Module) -> None:
@@ -109,23 +70,14 @@ def _fold_batch_norms(resnet: nn.Module) -> None:
                 setattr(module, norm_name, nn.Identity())
 
 
-def grid_backbone(
-    config: Config, device: torch.device, advice: str = TRAINING_ADVICE
-) -> Backbone | SigLIP:
-    """The run's backbone. `advice` says what to do if its weights cannot be downloaded."""
-    if config.backbone == "siglip":
-        return SigLIP(config.weights, device, advice)
-    depth = _DEPTH_OF_8X8[config.photo_size]
-    return Backbone(config.backbone, config.weights, depth, advice).to(device)
+Backbone = ResNet | SigLIP
 
 
-def nearest(points: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
-    """Each point's nearest centroid and squared distance, by |x - c|^2 = |x|^2 - 2 x.c + |c|^2."""
-    norms = centroids.square().sum(1)
-    best = [norms.addmm(chunk, centroids.T, alpha=-2).min(1) for chunk in points.split(_POINTS)]
-    ids = torch.cat([chunk.indices for chunk in best])
-    distances = torch.cat([chunk.values for chunk in best]) + points.norm(dim=1).square()
-    return ids, distances.clamp(min=0)
+def load_backbone(config: Config, device: torch.device) -> Backbone:
+    if config.backbone == "siglip":  # not in the paper
+        return SigLIP(config.weights, device)
+    depth = {64: 2, 128: 3, 256: 4}[config.photo_size]  # the stage whose output is 8 x 8
+    return ResNet(config.backbone, config.weights, depth).to(device)
 
 
 def kmeans(points: Tensor, clusters: int, iterations: int = 20) -> Tensor:
@@ -139,6 +91,16 @@ def kmeans(points: Tensor, clusters: int, iterations: int = 20) -> Tensor:
     return centroids
 
 
+def nearest(points: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
+    """Each point's nearest centroid and squared distance, by |x - c|^2 = |x|^2 - 2 x.c + |c|^2."""
+    norms = centroids.square().sum(1)
+    chunks = points.split(2048)  # so that points x centroids fits in memory
+    best = [norms.addmm(chunk, centroids.T, alpha=-2).min(1) for chunk in chunks]
+    ids = torch.cat([chunk.indices for chunk in best])
+    distances = torch.cat([chunk.values for chunk in best]) + points.norm(dim=1).square()
+    return ids, distances.clamp(min=0)
+
+
 def _means(points: Tensor, ids: Tensor, clusters: int) -> tuple[Tensor, Tensor]:
     """The mean of each cluster's points, and their number."""
     sizes = ids.bincount(minlength=clusters)
@@ -146,39 +108,21 @@ def _means(points: Tensor, ids: Tensor, clusters: int) -> tuple[Tensor, Tensor]:
     return sums / sizes.clamp(min=1)[:, None], sizes
 
 
-def _kmeans_plus_plus(points: Tensor, clusters: int) -> Tensor:
-    """The first centroids: each is drawn far from those before it."""
-    count = max(_SEEDING_POINTS, _SEEDING_POINTS_EACH * clusters)
-    sample = points[torch.randperm(len(points))[:count]]
+def _kmeans_plus_plus(points: Tensor, clusters: int, draws: int = 8) -> Tensor:
+    """The first centroids: each is the best of a few draws, far from those before it."""
+    sample = points[torch.randperm(len(points))[: max(4096, 8 * clusters)]]  # enough to draw from
     norms = sample.square().sum(1)
     chosen = [0]
     distances = norms - 2 * (sample @ sample[0]) + norms[0]  # to the nearest centroid so far
     for _ in range(clusters - 1):
-        # Of a few draws, keep the one that brings the other points nearest.
         weights = distances.clamp(min=1e-12)  # equal points must leave something to draw
-        draws = torch.multinomial(weights, _SEEDING_DRAWS, replacement=True)
-        to_draws = norms - 2 * (sample[draws] @ sample.T) + norms[draws, None]
-        after = to_draws.minimum(distances)
+        drawn = torch.multinomial(weights, draws, replacement=True)
+        to_drawn = norms - 2 * (sample[drawn] @ sample.T) + norms[drawn, None]
+        after = to_drawn.minimum(distances)
         best = after.sum(1).argmin()
-        chosen.append(int(draws[best]))
+        chosen.append(int(drawn[best]))
         distances = after[best]
     return sample[chosen]
-
-
-def cell_pixels(pictures: Tensor) -> Tensor:
-    """(B, 3, S, S) -> each cell's own pixels, (B, 64, 3 * PATCH * PATCH)."""
-    small = F.adaptive_avg_pool2d(pictures, GRID * PATCH)
-    return F.pixel_unshuffle(small, PATCH).flatten(2).mT
-
-
-def _saturate(pixels: Tensor, factor: Tensor) -> Tensor:
-    """Move each pixel `factor` times as far from its own grey: (..., 3 * PATCH * PATCH).
-
-    Nine tenths of the pixels' variance is brightness, so k-means would merge red shirts with brown.
-    """
-    rgb = pixels.unflatten(-1, (3, -1))
-    grey = rgb.mean(-2, keepdim=True)
-    return (rgb + (factor - 1) * (rgb - grey)).flatten(-2)
 
 
 @dataclass
@@ -191,84 +135,130 @@ class Codebook:
     colour_scale: Tensor = torch.tensor(1.0)  # and what their colour is, apart from brightness
 
     @staticmethod
-    def fit(files: list[Path], config: Config, device: torch.device) -> "Codebook":
-        """Cluster cells of the cached photos."""
-        features, pixels = _draw_cells(files, _CELLS_EACH * config.clusters)
+    def fit(grids: Tensor, patches: Tensor, config: Config, device: torch.device) -> "Codebook":
+        """Cluster the cells of some photos, given their features and their `cell_pixels`."""
+        drawn = torch.randperm(len(grids) * CELLS)[: 64 * config.clusters]  # for a steady mean
+        features = grids[:, -CELLS:].flatten(0, 1)[drawn].float()
+        patches = patches.flatten(0, 1)[drawn]
         colour_scale = torch.tensor(config.colour_weight).sqrt()
-        saturated = _saturate(pixels, colour_scale)
+        saturated = _saturate(patches, colour_scale)
         # At a pixel weight of 1, pixels and features have the same variance in all.
-        pixel_variance = saturated.var(0).sum().clamp(min=_LEAST_VARIANCE)
+        pixel_variance = saturated.var(0).sum().clamp(min=1e-3)
         scale = (config.pixel_weight * features.var(0).sum() / pixel_variance).sqrt()
         points = torch.cat([features, scale * saturated], dim=1).to(device)
 
-        clusters = min(config.clusters, len(points) // _LEAST_CELLS_EACH)
+        clusters = min(config.clusters, len(points) // 4)  # or a token would be one photo's cell
         centroids = kmeans(points, clusters)
         ids, _ = nearest(points, centroids)
-        patches, sizes = _means(pixels, ids.cpu(), clusters)
+        patches, sizes = _means(patches, ids.cpu(), clusters)
         used = sizes > 0  # equal cells can leave a cluster empty
         return Codebook(centroids.cpu()[used], scale, patches[used], colour_scale)
 
-    def tokens(self, files: list[Path], device: torch.device) -> Tensor:
-        """Cached photos -> their visual tokens, (B, 64)."""
-        on_device = replace(self, centroids=self.centroids.to(device))
-        ids = torch.empty(len(files), CELLS, dtype=torch.long)
-        for start in tqdm(range(0, len(files), _PHOTOS), "tokens", disable=RANK > 0, delay=2):
-            batch = slice(start, start + _PHOTOS)
-            features = cached(files[batch], "features")
-            ids[batch] = on_device.quantize(features, cached(files[batch], "pixels"))
-        return ids
-
-    def quantize(self, features: Tensor, pictures: Tensor) -> Tensor:
-        """Each cell's nearest centroid: (B, 64, F) and (B, 3, S, S) from 0 to 1 -> (B, 64)."""
-        pixels = self.pixel_scale * _saturate(cell_pixels(pictures), self.colour_scale)
-        points = torch.cat([features[:, -CELLS:], pixels], dim=2).flatten(0, 1)
-        ids, _ = nearest(points.to(self.centroids.device), self.centroids)
+    def quantize(self, grids: Tensor, pixels: Tensor) -> Tensor:
+        """Each cell's nearest centroid: (B, 64, F) and (B, 3, S, S) from 0 to 255 -> (B, 64)."""
+        patches = self.pixel_scale * _saturate(cell_pixels(pixels), self.colour_scale)
+        points = torch.cat([grids[:, -CELLS:].float(), patches.to(grids.device)], dim=2)
+        ids, _ = nearest(points.flatten(0, 1), self.centroids.to(grids.device))
         return ids.view(-1, CELLS)
 
 
-def _draw_cells(files: list[Path], count: int) -> tuple[Tensor, Tensor]:
-    """The features and pixels of about `count` cells, drawn evenly from the photos."""
-    files = [files[index] for index in torch.randperm(len(files))[:count].tolist()]
-    each = min(CELLS, math.ceil(count / len(files)))
-    # Filled in place: many small tensors, each cut from a large one, would fragment gigabytes.
-    features = torch.empty(len(files), each, cached(files[:1], "features").shape[2])
-    pixels = torch.empty(len(files), each, 3 * PATCH * PATCH)
-    for index, file in enumerate(files):
-        cells = torch.randperm(CELLS)[:each]
-        features[index] = cached([file], "features")[0, -CELLS:][cells]
-        pixels[index] = cell_pixels(cached([file], "pixels"))[0, cells]
-    return features.flatten(0, 1), pixels.flatten(0, 1)
+def cell_pixels(pixels: Tensor) -> Tensor:
+    """(B, 3, S, S) from 0 to 255 -> each cell's own, (B, 64, 3 * PATCH * PATCH) from 0 to 1."""
+    small = F.adaptive_avg_pool2d(pixels / 255, GRID * PATCH)
+    return F.pixel_unshuffle(small, PATCH).flatten(2).mT
+
+
+def _saturate(patches: Tensor, factor: Tensor) -> Tensor:
+    """Move each pixel `factor` times as far from its own grey.
+
+    Nine tenths of the pixels' variance is brightness, so k-means would merge red shirts with brown.
+    """
+    rgb = patches.unflatten(-1, (3, -1))
+    grey = rgb.mean(-2, keepdim=True)
+    return (rgb + (factor - 1) * (rgb - grey)).flatten(-2)
+
+
+# A whole dataset
+
+
+def sample_cells(
+    split: list[Photo], count: int, config: Config, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """The grid features and `cell_pixels` of `count` photos, drawn at random."""
+    backbone = load_backbone(config, device)
+    paths = [split[index].path for index in torch.randperm(len(split))[:count].tolist()]
+    pixels = [photos.to_pixels(image, config.side) for _, image in photos.open_photos(paths)]
+    if not pixels:
+        raise files.InputError(f"{config.data}: no readable photo is in the training split")
+    batches = torch.stack(pixels).split(devices.photos_at_once(device))
+    grids = torch.cat([backbone.grid(batch).cpu() for batch in tqdm(batches, "first features")])
+    if not grids.isfinite().all():
+        raise files.InputError(f"{config.weights}: gives features that are not finite")
+    return grids, torch.cat([cell_pixels(batch) for batch in batches])
 
 
 def extract(
-    photos: list[Photo], config: Config, device: torch.device, advice: str = TRAINING_ADVICE
-) -> tuple[list[Photo], list[Path]]:
-    """Cache each photo's features and small picture. Returns the readable ones, and their files."""
-    files = cache_files(photos, config)
-    todo = list(dict(zip(files, photos, strict=True)).items())
-    if torch.distributed.is_initialized():
-        todo = todo[RANK::WORLD_SIZE]
-    todo = [(file, photo) for file, photo in todo if not is_whole(file)]
-    if todo:
-        backbone = grid_backbone(config, device, advice)
-        for file, photo in tqdm(todo, "features", disable=RANK > 0):
-            _cache_photo(file, photo, backbone, config)
-    barrier()
-    readable = [index for index, file in enumerate(files) if file.exists()]
-    if len(readable) < len(photos):
-        note(f"{len(photos) - len(readable)} of {len(photos)} photos could not be read")
-    return [photos[index] for index in readable], [files[index] for index in readable]
+    split: list[Photo], config: Config, codebook: Codebook, device: torch.device
+) -> tuple[list[Photo], dict[str, list[Tensor]]]:
+    """The readable photos, and what training needs of each, mapped from files in cache/.
+
+    A file is named after its photos' bytes and all that shapes its content, so it serves no other.
+    """
+    shards = [split[start : start + 256] for start in range(0, len(split), 256)]
+    settings = [config.backbone, config.side, config.views, config.seen_cells, config.picture_size]
+    settings.append(files.digest(codebook.centroids.numpy().tobytes()))
+    settings.append(networks.identity(config.weights))
+    names = [files.digest(str([settings, [p.digest for p in shard]]).encode()) for shard in shards]
+    paths = [Path("cache", "features", f"{name}.safetensors") for name in names]
+
+    own = list(zip(paths, shards, strict=True))[files.RANK :: devices.WORLD_SIZE]
+    if missing := [(path, shard) for path, shard in own if not path.exists()]:
+        backbone = load_backbone(config, device)
+        for path, shard in tqdm(missing, "features", unit_scale=256, disable=files.RANK > 0):
+            checkpoints.write_tensors(path, _compute(shard, config, backbone, codebook, device))
+    devices.barrier()
+
+    readable = []
+    cached: dict[str, list[Tensor]] = {"features": [], "cells": [], "pixels": [], "thumbnails": []}
+    for path, shard in zip(paths, shards, strict=True):
+        with checkpoints.reading(path):
+            tensors = load_file(path)
+        readable += [shard[index] for index in tensors.pop("readable").tolist()]
+        for name, tensor in tensors.items():
+            cached[name] += tensor.unbind()
+    return readable, cached
 
 
-def _cache_photo(file: Path, photo: Photo, backbone: Backbone | SigLIP, config: Config) -> None:
-    try:
-        image = open_photo(photo.path)
-    except InputError as error:
-        return note(f"skipped {error}")
-    if photo.mirrored:
-        image = ImageOps.mirror(image)
-    grid = backbone.grid(to_pixels(image, config.side)[None])[0]
-    if not grid.isfinite().all():
-        raise InputError(f"{config.weights}: gives NaN or infinite features for {photo.path}")
-    pixels = to_pixels(image, config.picture_size)
-    write_tensors(file, {"features": grid, "pixels": pixels}, durable=False)
+def _compute(
+    shard: list[Photo], config: Config, backbone: Backbone, codebook: Codebook, device: torch.device
+) -> dict[str, Tensor]:
+    """Of each view, the cells that captioning reads and the visual tokens."""
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # or a GPU would wait for Pillow
+        opened = list(pool.map(partial(_open, config), shard))
+    tensors = {"readable": torch.tensor([i for i, each in enumerate(opened) if each])}
+    if not any(opened):
+        return tensors
+    views, tensors["pixels"], tensors["thumbnails"] = default_collate(list(filter(None, opened)))
+    features, cells = [], []
+    for pixels in views.flatten(0, 1).split(devices.photos_at_once(device)):
+        grids = backbone.grid(pixels)
+        features.append(coarser(grids.float().cpu(), math.isqrt(config.seen_cells)).half())
+        cells.append(codebook.quantize(grids, pixels).cpu())
+    tensors["features"] = torch.cat(features).unflatten(0, views.shape[:2])
+    tensors["cells"] = torch.cat(cells).unflatten(0, views.shape[:2])
+    return tensors
+
+
+def _open(config: Config, photo: Photo) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The views that the backbone reads, the picture that the GAN rebuilds, and a thumbnail."""
+    for _, image in photos.open_photos([photo.path]):
+        views = [view_of(photo, image, view, config.side) for view in range(config.views)]
+        side = config.picture_size * (5 if config.views > 2 else 4) // 4  # so that crops are sharp
+        picture = photos.to_pixels(image, side).permute(1, 2, 0)
+        return torch.stack(views), picture, thumbnail(image)
+    return None
+
+
+def thumbnail(image: Image.Image) -> Tensor:
+    """(3, 4, 4): enough to know a photo again after it was resized, and too little to see it."""
+    return photos.to_pixels(image.resize((4, 4), Image.Resampling.BOX), 4)

@@ -22,16 +22,6 @@ from torch.nn.utils.parametrizations import spectral_norm
 Features = list[Tensor]  # pictures, and their features in three stages of a frozen ResNet-18
 
 _LEAK = 0.2  # the slope of leaky ReLU below zero, as in most GANs since DCGAN
-_MOST_CHANNELS = 512  # widths double as the size halves; the cap keeps the 8x8 layers affordable
-_DETAIL_SCALE = 0.2  # about a pixel's standard deviation, so that the blocks can work at scale 1
-_STAGE_CHANNELS = (64, 128, 256)  # of ResNet-18
-_HEAD_WIDTH = 64  # as its narrowest stage; the ResNet has done most of the work
-_HEAD_STRIDES = (2, 2, 1)  # the two large stages are halved, which saves most of their cost
-
-# X-LXMERT's weights. The hinge and token losses have weight 1.
-_PERCEPTUAL_WEIGHT = 10
-_MATCHING_WEIGHT = 10
-_PIXEL_WEIGHT = 10  # in the warm-up, pixels take the place of feature matching, and its weight
 
 
 class Generator(nn.Module):
@@ -89,7 +79,7 @@ class UpBlock(nn.Module):
         shortcut = _resize(self.skip(x), size)
         h = self.spade2(h, layout)
         x = shortcut + self.conv2(h)
-        return x, _DETAIL_SCALE * self.to_rgb(x)
+        return x, 0.2 * self.to_rgb(x)  # about a pixel's standard deviation, since x's is about 1
 
 
 class Spade(nn.Module):
@@ -119,17 +109,18 @@ class Discriminator(nn.Module):
         super().__init__()
         widths = [3, *_channels(config)[1:]]  # from the whole picture down to 8x8
         width = widths[-1]
+        stages = (64, 128, 256)  # ResNet-18's channels
         self.layers = nn.ModuleList(
             _conv(inputs, outputs, kernel=4, stride=2)
             for inputs, outputs in itertools.pairwise(widths)
         )
-        self.read = spectral_norm(_Pointwise(sum(_STAGE_CHANNELS[1:]), width))
+        self.read = spectral_norm(_Pointwise(sum(stages[1:]), width))
         self.last = _conv(width, width)
         self.judge = _conv(width, 1)  # the head that tells real from fake, by its name on disk
         self.classify = nn.Linear(width, clusters)
         # Not in the paper: a head for each ResNet stage too (Sauer et al. 2021). Averaged down to
         # 8x8, a stage has lost the textures that give a painting away.
-        self.judges = nn.ModuleList(map(_head, _STAGE_CHANNELS, _HEAD_STRIDES))
+        self.judges = nn.ModuleList(map(_head, stages, (2, 2, 1)))  # strides save most of the cost
 
     def forward(self, features: Features) -> tuple[Tensor, Tensor, list[Tensor]]:
         """The four heads' logits (B, 4, 8, 8), each cell's token's (B * 64, K), hidden layers."""
@@ -156,20 +147,30 @@ class Discriminator(nn.Module):
         return torch.stack(realness, dim=1), token_logits, hidden
 
 
-def _head(inputs: int, stride: int) -> nn.Module:
+def _head(inputs: int, stride: int, width: int = 64) -> nn.Module:
     return nn.Sequential(
-        _conv(inputs, _HEAD_WIDTH, stride=stride),
+        _conv(inputs, width, stride=stride),
         nn.LeakyReLU(_LEAK),
-        _conv(_HEAD_WIDTH, _HEAD_WIDTH),
+        _conv(width, width),
         nn.LeakyReLU(_LEAK),
-        spectral_norm(_Pointwise(_HEAD_WIDTH, 1)),
+        spectral_norm(_Pointwise(width, 1)),
     )
 
 
-def with_features(pictures: Tensor, resnet: nn.Module, size: int) -> Features:
-    """The ResNet learned from large photos, and misses a small picture's detail. So enlarge it."""
-    enlarged = _resize(pictures, size) if size > pictures.shape[3] else pictures
-    return [pictures, *resnet(enlarged)]
+def with_features(
+    real: Tensor, fake: Tensor, resnet: nn.Module, size: int
+) -> tuple[Features, Features]:
+    """Photos and their paintings, each with what the ResNet sees in it.
+
+    Both are rolled by the same few pixels, or the generator would paint a fine grid that suits the
+    ResNet's strides. Small ones are enlarged to `size`, or it would miss their detail.
+    """
+    shift = torch.randint(-4, 4, (2,)).tolist()
+    both = []
+    for pictures in (real.roll(shift, (2, 3)), fake.roll(shift, (2, 3))):
+        enlarged = _resize(pictures, size) if size > pictures.shape[3] else pictures
+        both.append([pictures, *resnet(enlarged)])
+    return both[0], both[1]
 
 
 def discriminator_losses(
@@ -187,6 +188,9 @@ def discriminator_losses(
     }
 
 
+_WEIGHT = 10  # X-LXMERT's for the distances; the hinge and token losses have 1
+
+
 def generator_losses(
     discriminator: nn.Module | None, real: Features, fake: Features, cells: Tensor
 ) -> dict[str, Tensor]:
@@ -197,14 +201,14 @@ def generator_losses(
     matching:   look like its photo to the discriminator's hidden layers,
     tokens:     show in each cell the token that was asked for.
     """
-    perceptual = _PERCEPTUAL_WEIGHT * _distance(fake[1:], real[1:])
+    perceptual = _WEIGHT * _distance(fake[1:], real[1:])
     if discriminator is None:  # the warm-up, which is not in the paper
-        pixels = _PIXEL_WEIGHT * F.l1_loss(fake[0], real[0])
+        pixels = _WEIGHT * F.l1_loss(fake[0], real[0])
         return {"perceptual": perceptual, "pixels": pixels}
 
     realness, logits, fake_hidden = discriminator(fake)
     _, _, real_hidden = discriminator(real)
-    matching = _MATCHING_WEIGHT * _distance(fake_hidden, real_hidden)
+    matching = _WEIGHT * _distance(fake_hidden, real_hidden)
     tokens = F.cross_entropy(logits, cells.flatten())
     hinge = -realness.mean()
     return {"perceptual": perceptual, "hinge": hinge, "matching": matching, "tokens": tokens}
@@ -246,7 +250,7 @@ def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Mod
 def _channels(config: Config) -> list[int]:
     """Channels at each size, from the whole picture down to 8x8."""
     sizes = (config.picture_size // GRID).bit_length()  # 64 pixels have four: 64, 32, 16 and 8
-    return [min(config.gan_width * 2**level, _MOST_CHANNELS) for level in range(sizes)]
+    return [min(config.gan_width * 2**level, 512) for level in range(sizes)]  # more costs too much
 
 
 def _resize(x: Tensor, size: int) -> Tensor:

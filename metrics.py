@@ -10,29 +10,17 @@ the Frechet distance (FID) how far a set of pictures is from real ones.
 import itertools
 import math
 from collections import Counter, defaultdict
-from pathlib import Path
-from statistics import fmean, median_low
+from statistics import fmean
 
 import config  # noqa: F401 (it checks Python's version)
 
 import torch
 from torch import Tensor
 
-from support.console import InputError, Parser, command, note, note_unread
-from support.devices import choose_device
-from support.distance_networks import INCEPTION_SIZE, NETWORK_HELP, FeatureExtractor
-from support.ptb import ptb_tokenize
-from support.readers.scoring import picture_sides, read_scored
-from support.tables import print_scores
+from support.files import command
+from support.words import ptb_tokenize
 
 _Gram = tuple[str, ...]  # n words in a row
-
-# CIDEr-D's own settings (Vedantam et al. 2015).
-_LONGEST_GRAM = 4
-_LENGTH_SIGMA = 6  # in words: the width of the Gaussian that penalises a difference in length
-_CIDER_SCALE = 10 * 100  # its definition has a factor of ten, and papers print it in percent
-
-_DISTANCE_DECIMALS = 8  # beyond them lies rounding error, and a set should be at 0 from itself
 
 
 def ngrams(words: list[str], n: int) -> Counter[_Gram]:
@@ -51,14 +39,14 @@ def div_n(captions: list[list[str]], n: int) -> float:
 def cider_d(
     captions: list[list[list[str]]], references: list[list[list[str]]]
 ) -> list[list[float]]:
-    """CIDEr-D of each caption of each photo, in percent.
+    """CIDEr-D of each caption of each photo, in percent (Vedantam et al. 2015).
 
     The cosine between a caption's and a reference's TF-IDF vectors of n-grams, averaged over the
     photo's references and over n = 1 to 4. The "D" is a defence against gaming: repeating an n-gram
     earns nothing more, and a difference in length is penalised.
     """
     scores = [[0.0] * len(photo) for photo in captions]
-    for n in range(1, _LONGEST_GRAM + 1):
+    for n in (1, 2, 3, 4):
         counted = [[ngrams(words, n) for words in photo] for photo in references]
         idf = _inverse_document_frequency(counted)
         for photo, its_references in enumerate(references):
@@ -70,7 +58,7 @@ def cider_d(
                     for theirs, reference in zip(vectors, its_references, strict=True)
                 )
                 average = similarity / max(1, len(its_references))
-                scores[photo][index] += _CIDER_SCALE * average / _LONGEST_GRAM
+                scores[photo][index] += 100 * 10 * average / 4  # the 10 is in its definition
     return scores
 
 
@@ -94,35 +82,28 @@ def _clipped_cosine(ours: dict[_Gram, float], theirs: dict[_Gram, float]) -> flo
     return dot / (math.hypot(*ours.values()) * math.hypot(*theirs.values()))
 
 
-def _length_penalty(words: list[str], reference: list[str]) -> float:
+def _length_penalty(words: list[str], reference: list[str], sigma: float = 6) -> float:
     difference = len(words) - len(reference)
-    return math.exp(-(difference**2) / (2 * _LENGTH_SIGMA**2))
+    return math.exp(-(difference**2) / (2 * sigma**2))
 
 
 def score_captions(
     captions: list[list[str]], references: list[list[str]] | None = None
-) -> dict[str, float]:
-    """The paper's table, from a set of captions for each photo."""
+) -> dict[str, list[float]]:
+    """The columns of the paper's table, for each photo. The table has their means."""
     ours = [[ptb_tokenize(caption) for caption in photo] for photo in captions]
     scores = {
-        "images": len(ours),
-        "words": fmean(len(words) for photo in ours for words in photo),
-        "div1": fmean(div_n(photo, 1) for photo in ours),
-        "div2": fmean(div_n(photo, 2) for photo in ours),
+        "words": [fmean(map(len, photo)) for photo in ours],
+        "div1": [div_n(photo, 1) for photo in ours],
+        "div2": [div_n(photo, 2) for photo in ours],
     }
-    if references is None:
-        return scores
-    if len(references) == 1:
-        note(
-            "CIDEr-D is 0 for a single photo: "
-            "it weighs n-grams by how rare they are among the photos"
-        )
-    theirs = [[ptb_tokenize(caption) for caption in photo] for photo in references]
-    by_photo = cider_d(ours, theirs)
-    by_position = itertools.zip_longest(*by_photo, fillvalue=0.0)  # all first captions, ...
-    scores["cider_best"] = max(fmean(position) for position in by_position)
-    scores["cider_avg"] = fmean(fmean(photo) for photo in by_photo)
-    scores["cider_oracle"] = fmean(max(photo) for photo in by_photo)  # not in the paper
+    if references:
+        theirs = [[ptb_tokenize(caption) for caption in photo] for photo in references]
+        by_photo = cider_d(ours, theirs)
+        by_position = itertools.zip_longest(*by_photo, fillvalue=0.0)  # all first captions, ...
+        scores["cider_best"] = list(max(by_position, key=fmean))
+        scores["cider_avg"] = [fmean(photo) for photo in by_photo]
+        scores["cider_oracle"] = [max(photo) for photo in by_photo]  # not in the paper
     return scores
 
 
@@ -143,7 +124,7 @@ def frechet_distance(a: Tensor, b: Tensor) -> float:
     trace_of_root = torch.linalg.svdvals(r_a @ r_b.T).sum()
     between_covariances = traces - 2 * trace_of_root
     distance = float(between_means + between_covariances)
-    return round(max(0.0, distance), _DISTANCE_DECIMALS)
+    return round(max(0.0, distance), 8)  # so that a set is at 0 from itself
 
 
 def _covariance_root(x: Tensor) -> Tensor:
@@ -152,47 +133,11 @@ def _covariance_root(x: Tensor) -> Tensor:
     return torch.linalg.qr(centred, mode="r").R / math.sqrt(len(x) - 1)
 
 
-# The command
-
-
-def _score_folders(folders: list[Path], network: str, device: torch.device) -> dict:
-    sets = [picture_sides(folder) for folder in folders]
-    _require_two(folders, sets)
-    typical_side = min(median_low(sides.values()) for sides in sets)
-    size = min(typical_side, INCEPTION_SIZE)  # neither network looks at more
-
-    extractor = FeatureExtractor(network, device, min(map(len, sets)))
-    a, b = (extractor.of_files(list(sides), size) for sides in sets)
-    _require_two(folders, [a, b])  # a picture can be broken behind a sound header
-    at = "their own sizes" if "Inception" in extractor.name else f"{size} x {size} pixels"
-    note(f"compared {len(a)} readable pictures with {len(b)}, at {at}")
-    return {"fid": frechet_distance(a, b), "network": extractor.name}
-
-
-def _require_two(folders: list[Path], sets: list) -> None:
-    for folder, pictures in zip(folders, sets, strict=True):
-        if len(pictures) < 2:  # one has no covariance
-            raise InputError(f"{folder}: the Frechet distance needs at least two pictures")
-
-
 @command()
 def main() -> None:
-    parser = Parser(__doc__)
-    add = parser.add_mutually_exclusive_group(required=True).add_argument
-    add("--captions", type=Path, metavar="FILE", help="sample.py's JSON lines, or COCO results")
-    add("--fid", type=Path, nargs=2, metavar="DIR", help="two folders of pictures to compare")
-    add = parser.add_argument
-    add("--references", type=Path, metavar="FILE", help="human captions (default: only Div-n)")
-    add("--network", help=NETWORK_HELP)
-    add("--json", action="store_true", help="print one JSON object (default: a table)")
-    args = parser.parse_args()
-    if args.captions:
-        note_unread(args, "network", "device")
-        scores = score_captions(*read_scored(args.captions, args.references))
-    else:
-        note_unread(args, "references")
-        scores = _score_folders(args.fid, args.network or "resnet50", choose_device(args.device))
-    print_scores(scores, args.json)
+    from support import evaluate_cli  # which imports this file
+
+    evaluate_cli.run_metrics_command(__doc__)
 
 
 if __name__ == "__main__":

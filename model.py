@@ -15,39 +15,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_MLP_RATIO = 4  # a block's hidden size is this many times the width, as in BERT
-_POSITION_NORM = 0.7  # where a token is starts a little quieter than what it is, whose norm is 1
-_LEAST_STD = 0.1  # of the channels' mean one, so that a near-dead channel is not blown up
-_LEAST_RATIO = 0.1  # the authors mask at least this ratio of a caption
-_CELL_SKEW = 3.0  # a cell whose neighbours show is guessed without the text, and teaches little
-_NO_HISTORY = 0.5  # of the steps train a first caption, which costs least
-_UNPROMPTED = 0.1  # of the paintings are trained with no caption, which guidance needs
-_MAX_DISTANCE = GRID + 2  # a cell's neighbours are up to GRID + 1 away; all beyond are alike
-_BIAS_GAIN = 10  # a position bias must grow to several logits, by steps of one learning rate
-_TINY = 1e-6  # keeps a logarithm or a division finite
-
 
 class Transformer(nn.Module):
-    def __init__(
-        self, config: Config, words: Tensor, codes: Tensor, features: Tensor, lengths: Tensor
-    ) -> None:
-        """`words` and `codes`, both (V, D), are BERT's embeddings and the centroids, by `pca`.
-
-        `features` are those of some training photos. `lengths` are 1 to L, the likeliest first.
-        """
+    def __init__(self, config: Config, tokens: int = 0, clusters: int = 0) -> None:
+        """A dataset's two vocabularies may have other sizes than the config asks for."""
         super().__init__()
-        self.config = config
-        self.lengths = nn.Buffer(lengths)
+        tokens = tokens or len(SPECIAL) + config.words
+        clusters = clusters or config.clusters
         width = config.width
-        scale = width**-0.5  # gives a vector of variance 1 the norm 1
+        self.feature_dropout = config.feature_dropout
+        self.side = math.isqrt(config.seen_cells)  # of the grid that captioning reads
+        self.lengths = nn.Buffer(torch.arange(config.length, 0, -1))  # to write at, the best first
 
         # What a token is ...
-        self.words = nn.Parameter(scale * words)
-        self.codes = nn.Buffer(scale * codes)  # a visual token enters as its frozen centroid
+        self.words = nn.Parameter(torch.randn(tokens, width) / width**0.5)
+        self.codes = nn.Buffer(torch.randn(clusters, width) / width**0.5)  # frozen centroids
         self.read_code = nn.Linear(width, width)
-        self.side = math.isqrt(config.seen_cells)  # of the grid that captioning reads
-        self.standardise = Standardise(coarser(features, self.side))
-        self.read_feature = nn.Linear(features.shape[2], width)
+        pooled = config.backbone == "siglip"  # which has one more token, for the whole photo
+        self.standardise = Standardise(pooled + self.side**2, config.feature_size)
+        self.read_feature = nn.Linear(config.feature_size, width)
         self.masked_word = _embedding(width)
         self.masked_cell = _embedding(width)
         # ... and where it is. Positions restart in each caption; a segment tells captions apart.
@@ -59,21 +45,18 @@ class Transformer(nn.Module):
         self.norm_in = nn.LayerNorm(width)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm_out = nn.LayerNorm(width)
-
-        # Each output layer starts from its tokens' own vectors, so like tokens get like logits.
-        self.word_bias = nn.Parameter(torch.zeros(len(words)))
-        self.predict_cell = nn.Linear(width, len(codes))
-        self.predict_cell.weight.data.copy_(self.codes)
+        self.word_bias = nn.Parameter(torch.zeros(tokens))
+        self.predict_cell = nn.Linear(width, clusters)
 
     def forward(self, task: str, image: Tensor, text: Tensor) -> Tensor:
         """The masked tokens' logits, (M, V). "i2t" is captioning, and "t2i" is painting."""
         if task == "i2t":
-            return self.predict_words(image, text)
+            return self.predict_words(self.embed_features(image), text)
         return self.predict_cells(image, text)
 
-    def predict_words(self, features: Tensor, text: Tensor) -> Tensor:
-        """Captioning: features (B, 64, F) and captions (B, N, L) -> the masked words' logits."""
-        _, x, words = self.attend(self.embed_features(features), text)
+    def predict_words(self, photo: Tensor, text: Tensor) -> Tensor:
+        """Captioning: an embedded photo and captions (B, N, L) -> the masked words' logits."""
+        _, x, words = self.attend(photo, text)
         masked = self.norm_out(x[words == MASK])  # (M, D)
         return F.linear(masked, self.words, self.word_bias)
 
@@ -101,7 +84,7 @@ class Transformer(nn.Module):
         """Joined captions (B, any) -> (B, any, D)."""
         x = F.embedding(words.clamp(min=0), self.words)
         x = torch.where(words[..., None] == MASK, self.masked_word, x)
-        x = x + caption_sums(x, words, segment)
+        x = x + caption_sums(x, words, segment)  # not in the paper
         return x + F.embedding(position, self.position) + F.embedding(segment, self.segment)
 
     def embed_cells(self, cells: Tensor) -> Tensor:
@@ -112,18 +95,26 @@ class Transformer(nn.Module):
 
     def embed_features(self, features: Tensor) -> Tensor:
         """Grid features (B, 64, F) -> (B, seen cells, D)."""
-        x = self.standardise(coarser(features, self.side))
-        # Not in the paper: few photos are learned by heart unless channels drop out, in all cells.
-        x = x * F.dropout(torch.ones_like(x[:, :1]), self.config.feature_dropout, self.training)
+        x = self.standardise(coarser(features.float(), self.side))  # neither is in the paper
+        # Nor is this: few photos are learned by heart unless channels drop out, in all cells.
+        x = x * F.dropout(torch.ones_like(x[:, :1]), self.feature_dropout, self.training)
         x = F.normalize(self.read_feature(x), dim=2)
         positions = self.grid_positions(self.side)
-        pooled = x.shape[1] - len(positions)  # SigLIP's token for the whole photo has none
+        pooled = x.shape[1] - len(positions)  # a token for the whole photo has no position
         return x + F.pad(positions, (0, 0, pooled, 0))
 
     def grid_positions(self, side: int) -> Tensor:
         """Where each cell of a side x side grid is, by its row and its column: (side * side, D)."""
         lines = torch.arange(side, device=self.row.device) * GRID // side
         return (self.row[lines, None] + self.column[lines]).flatten(0, 1)
+
+    @torch.no_grad()
+    def start_from(self, embeddings: Tensor, centroids: Tensor) -> None:
+        """Words start from BERT's embeddings, and visual tokens from their centroids."""
+        width = self.words.shape[1]
+        self.words[:] = pca(embeddings, width) / width**0.5
+        self.codes[:] = pca(centroids, width) / width**0.5
+        self.predict_cell.weight[:] = self.codes  # so that like tokens get like logits
 
 
 class Block(nn.Module):
@@ -137,10 +128,10 @@ class Block(nn.Module):
         self.norm2 = nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width)
         self.mix = nn.Linear(width, width)
-        self.up = nn.Linear(width, _MLP_RATIO * width)
-        self.down = nn.Linear(_MLP_RATIO * width, width)
+        self.up = nn.Linear(width, 4 * width)
+        self.down = nn.Linear(4 * width, width)
         self.dropout = nn.Dropout(config.dropout)
-        self.nearness = RelativePositionBias(config.heads)  # not in the paper
+        self.nearness = RelativePositionBias(config.heads)  # not in the paper; its name on disk
 
     def forward(self, x: Tensor, attention_mask: Tensor) -> Tensor:
         """`attention_mask` is -inf at the tokens that none may look at."""
@@ -175,21 +166,18 @@ def join(text: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return tokens, position, segment
 
 
-def random_mask(
-    tokens: Tensor, at_least: float = 0.0, among: Tensor | None = None, skew: float = 1.0
-) -> Tensor:
+def random_mask(maskable: Tensor, at_least: float = 0.0, skew: float = 1.0) -> Tensor:
     """Choose what to mask: in each row a ratio drawn from U[0, 1], at least one token.
 
     Decoding starts fully masked and ends unmasked, so training must see every ratio between.
-    `among` says which tokens may be masked, if not all. A `skew` above 1 favours large ratios.
+    A `skew` above 1 favours large ratios.
     """
-    among = torch.ones_like(tokens, dtype=torch.bool) if among is None else among
-    uniform = torch.rand(*tokens.shape[:-1], 1, device=tokens.device)
+    uniform = torch.rand(len(maskable), 1, device=maskable.device)
     ratio = (uniform ** (1 / skew)).clamp(min=at_least)
-    count = (ratio * among.sum(-1, keepdim=True)).ceil().clamp(min=1)
-    noise = torch.rand(tokens.shape, device=tokens.device).masked_fill(~among, math.inf)
-    rank = noise.argsort(dim=-1).argsort(dim=-1)
-    return (rank < count) & among  # True where masked
+    count = (ratio * maskable.sum(1, keepdim=True)).ceil().clamp(min=1)  # (B, 1)
+    noise = torch.rand(maskable.shape, device=maskable.device).masked_fill(~maskable, math.inf)
+    rank = noise.argsort(dim=1).argsort(dim=1)
+    return (rank < count) & maskable  # (B, L), True where masked
 
 
 def unlikelihood(logits: Tensor, used: Tensor, counted: Tensor) -> Tensor:
@@ -199,45 +187,55 @@ def unlikelihood(logits: Tensor, used: Tensor, counted: Tensor) -> Tensor:
     used twice is listed twice, which is its weight w_c.
     """
     p = logits.softmax(1).gather(1, used)  # (M, any)
-    return -(counted * torch.log(1 - p + _TINY)).sum() / max(1, len(p))
+    return -(counted * torch.log(1 - p + 1e-6)).sum() / max(1, len(p))
 
 
-def captioning_loss(
+_NO_HISTORY = 0.5  # of the steps train a first caption, which costs least
+
+
+def captioning_losses(
     model: nn.Module, features: Tensor, text: Tensor, config: Config
-) -> tuple[Tensor, Tensor]:
+) -> dict[str, Tensor]:
     """Likelihood of a caption's masked words, given the photo and the history; and unlikelihood.
 
     `text` (B, N, L) is shuffled. Its first caption is written, and some others are the history.
     """
-    caption = text[:, 0]  # (B, L)
-    earlier = 0 if torch.rand(()) < _NO_HISTORY else int(torch.randint(1, CAPTIONS, ()))
+    is_first = config.history_ratio == 0 or torch.rand(()) < _NO_HISTORY
+    earlier = 0 if is_first else int(torch.randint(1, CAPTIONS, ()))
     history = text[:, 1 : 1 + earlier]
-    masked = random_mask(caption, _LEAST_RATIO, among=caption != PAD)  # the length is given
+    caption = text[:, 0]  # (B, L)
+    masked = random_mask(caption != PAD, at_least=0.1)  # the length is given; 0.1 is the authors'
     shown = torch.cat([history, caption.masked_fill(masked, MASK)[:, None]], dim=1)
     logits = model("i2t", features, shown).float()  # (M, V)
     targets = caption[masked]  # (M,)
 
     nll = F.cross_entropy(logits, targets, reduction="none", label_smoothing=config.smoothing)
     is_known = targets != UNK
-    likelihood = nll[is_known].sum() / is_known.sum().clamp(min=1)
+    losses = {"caption": (nll * is_known).sum() / is_known.sum().clamp(min=1)}
+    if config.unlikelihood:  # a masked word's negatives are all the words that it can see
+        photo, _ = masked.nonzero(as_tuple=True)  # of each masked word
+        used = shown.flatten(1)[photo].clamp(min=PAD)  # (M, any)
+        counted = (used >= len(SPECIAL)) & (used != targets[:, None])
+        losses["unlikelihood"] = config.unlikelihood * unlikelihood(logits, used, counted)
+    return losses
 
-    # A masked word's negatives are the words that it can see: the history's, and its caption's.
-    photo, _ = masked.nonzero(as_tuple=True)  # of each masked word
-    used = shown.flatten(1)[photo].clamp(min=PAD)  # (M, any)
-    counted = (used >= len(SPECIAL)) & (used != targets[:, None])
-    return likelihood, unlikelihood(logits, used, counted)
+
+_UNPROMPTED = 0.1  # of the paintings are trained with no caption, which guidance needs
+_CELL_SKEW = 3.0  # a cell whose neighbours show is guessed without the text, and teaches little
 
 
-def painting_loss(model: nn.Module, cells: Tensor, text: Tensor, config: Config) -> Tensor:
+def painting_losses(
+    model: nn.Module, cells: Tensor, text: Tensor, config: Config
+) -> dict[str, Tensor]:
     """Likelihood of a picture's masked visual tokens, given its captions."""
     # Not in the paper: any number of captions, or none, so that one model takes every prompt.
     count = int(torch.randint(1, config.prompt_captions + 1, ()))
     unprompted = torch.rand(len(text), 1, 1, device=text.device) < _UNPROMPTED
     prompt = text[:, :count].masked_fill(unprompted, PAD)
 
-    masked = random_mask(cells, skew=_CELL_SKEW)  # the paper's is 1
+    masked = random_mask(cells != MASK, skew=_CELL_SKEW)  # the paper's is 1
     logits = model("t2i", cells.masked_fill(masked, MASK), prompt).float()  # (M, V)
-    return F.cross_entropy(logits, cells[masked], label_smoothing=config.smoothing)
+    return {"paint": F.cross_entropy(logits, cells[masked], label_smoothing=config.smoothing)}
 
 
 # ---- The paper ends here. The rest lets a small model learn in minutes. ----
@@ -259,15 +257,18 @@ class RelativePositionBias(nn.Module):
     From positions alone, it takes long to learn which word is next, or which cell is above.
     """
 
+    reach = GRID + 2  # a cell's neighbours are up to GRID + 1 away; all beyond are alike
+    gain = 10  # a bias must grow to several logits, by steps of one learning rate
+
     def __init__(self, heads: int) -> None:
         super().__init__()
-        self.liking = nn.Parameter(torch.zeros(heads, 2 * _MAX_DISTANCE + 1))  # its name on disk
+        self.liking = nn.Parameter(torch.zeros(heads, 2 * self.reach + 1))  # its name on disk
 
     def forward(self, tokens: int) -> Tensor:
         """(heads, T, T)."""
         position = torch.arange(tokens, device=self.liking.device)
-        offset = (position[:, None] - position).clamp(-_MAX_DISTANCE, _MAX_DISTANCE)
-        return _BIAS_GAIN * self.liking[:, offset + _MAX_DISTANCE]
+        offset = (position[:, None] - position).clamp(-self.reach, self.reach)
+        return self.gain * self.liking[:, offset + self.reach]
 
 
 class Standardise(nn.Module):
@@ -276,11 +277,14 @@ class Standardise(nn.Module):
     Most of a backbone's vector is the same in every photo, and drowns what tells them apart.
     """
 
-    def __init__(self, features: Tensor) -> None:
+    def __init__(self, *shape: int) -> None:
         super().__init__()
-        std, mean = torch.std_mean(features, dim=0, correction=0)
-        self.mean = nn.Buffer(mean)
-        self.spread = nn.Buffer(std + _LEAST_STD * std.mean() + _TINY)
+        self.mean = nn.Buffer(torch.zeros(shape))
+        self.spread = nn.Buffer(torch.ones(shape))  # its name on disk
+
+    def fit(self, features: Tensor) -> None:
+        std, self.mean[:] = torch.std_mean(features, dim=0, correction=0)
+        self.spread[:] = std + 0.1 * std.mean() + 1e-6  # so a near-dead channel is not blown up
 
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.mean) / self.spread
@@ -295,13 +299,14 @@ def coarser(features: Tensor, side: int) -> Tensor:
     return torch.cat([pooled, cells], dim=1)
 
 
-def _embedding(*shape: int) -> nn.Parameter:
-    return nn.Parameter(_POSITION_NORM * shape[-1] ** -0.5 * torch.randn(shape))
-
-
 def pca(vectors: Tensor, width: int) -> Tensor:
     """Project (V, any) on its `width` main directions, which keeps neighbours near. Variance 1."""
     centred = vectors - vectors.mean(0)
     directions = torch.linalg.svd(centred, full_matrices=False).Vh[:width]
     projected = F.pad(centred @ directions.T, (0, width - len(directions)))
-    return projected / projected.std().clamp(min=_TINY)
+    return projected / projected.std().clamp(min=1e-6)
+
+
+def _embedding(*shape: int) -> nn.Parameter:
+    """A random vector of norm 0.7, so that a position counts for less than a word, of norm 1."""
+    return nn.Parameter(0.7 * torch.randn(shape) / shape[-1] ** 0.5)

@@ -1,4 +1,4 @@
-"""Not in the paper: whether two sets of runs really differ.
+"""Not in the paper: a table of scores, and whether two sets of runs really differ.
 
 A difference has two sources of luck. One is the photos that happened to be scored, which a paired
 bootstrap measures. The other is the seed of training, which only several seeds can show.
@@ -10,18 +10,36 @@ from functools import cache
 from statistics import fmean, stdev
 
 import numpy as np
+from PIL import Image
 from torch import Tensor
 
+from data import Photo
 from metrics import frechet_distance
-from support.readers.records import Photo
-from support.tables import LABELS
+from support.files import printable
 
-_RESAMPLES = 2000  # of the photos, for a standard error that is steady to a few percent
-_DISTANCE_RESAMPLES = 20  # for a Frechet distance, where each costs a matrix decomposition
-_CONFIDENCE = 0.95
-_Z = 1.96  # standard errors on each side of such an interval
-_T_DRAWS = 1_000_000  # which give Student's quantile to two digits, and save needing SciPy
-_FEWEST_TO_COMPARE = 30  # with fewer photos, a bootstrap interval comes out too narrow
+LABELS = {
+    "images": "photos",
+    "words": "words in a caption",
+    "div1": "Div-1 (percent)",
+    "div2": "Div-2 (percent)",
+    "cider_best": "CIDEr-D, best position (percent)",
+    "cider_avg": "CIDEr-D, average (percent)",
+    "cider_oracle": "CIDEr-D, best of each photo (percent)",
+    "true_captions": "true captions (percent)",
+    "objects_named": "objects named, of three",
+    "flawed": "degenerate captions (percent)",
+    "confidence_r": "confidence against CIDEr-D (correlation)",
+    "seconds": "seconds to caption a photo's features",
+    "fid": "Frechet distance",
+    "fid_1": "Frechet distance, one caption",
+    "fid_5": "Frechet distance, five captions",
+    "nearer_1": "pairwise retrieval, one caption (percent)",
+    "nearer_5": "pairwise retrieval, five captions (percent)",
+    "objects_1": "right objects, one caption (percent)",
+    "objects_5": "right objects, five captions (percent)",
+    "paint_seconds": "seconds to paint a picture",
+    "network": "pictures compared in",
+}
 
 
 @dataclass
@@ -29,17 +47,17 @@ class Result:
     """What one run made of the photos, and its scores."""
 
     photos: list[Photo]
-    per_photo: dict[str, np.ndarray] = field(default_factory=dict)  # scores that are means
+    per_photo: dict[str, list[float]] = field(default_factory=dict)  # scores that are means
     overall: dict[str, float | str] = field(default_factory=dict)  # and those that are not
     captions: list[list[str]] = field(default_factory=list)
-    paintings: dict[int, Tensor] = field(default_factory=dict)  # by the captions in a prompt
-    features: dict[str, Tensor] = field(default_factory=dict)  # of real and painted pictures
+    confidence: list[list[float]] = field(default_factory=list)
+    paintings: dict[int, list[Image.Image]] = field(default_factory=dict)  # by a prompt's captions
+    features: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # real and painted
 
     @property
     def scores(self) -> dict:
-        means = {key: float(values.mean()) for key, values in self.per_photo.items()}
-        scores = {"images": len(self.photos), **means, **self.overall}
-        return {key: scores[key] for key in LABELS if key in scores}
+        means = {key: fmean(values) for key, values in self.per_photo.items()}
+        return {"images": len(self.photos), **means, **self.overall}
 
 
 def compare(rows: list[tuple[str, list[Result]]]) -> list[dict]:
@@ -52,7 +70,7 @@ def compare(rows: list[tuple[str, list[Result]]]) -> list[dict]:
             if key in first and key in record:
                 value = record[key] - first[key]
                 interval = None
-                if record["images"] >= _FEWEST_TO_COMPARE:
+                if record["images"] >= 30:  # with fewer, a bootstrap interval is too narrow
                     half = margin(_redrawn(rows[0][1], key), _redrawn(seeds, key))
                     interval = (value - half, value + half)
                 record["differences"][key] = {"value": value, "interval": interval}
@@ -76,12 +94,12 @@ def _redrawn(seeds: list[Result], key: str) -> np.ndarray:
     Every run gets the same draws. This pairing takes out how hard the photos happen to be.
     """
     count = len(seeds[0].photos)
-    draws = np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))
+    draws = np.random.default_rng(0).integers(count, size=(2000, count))
     draws = np.vstack([np.arange(count), draws])
     if key in seeds[0].per_photo:
-        return np.stack([result.per_photo[key][draws].mean(1) for result in seeds])
-    sets = [(result.features["real"], result.features[key]) for result in seeds]
-    few = draws[: 1 + _DISTANCE_RESAMPLES]
+        return np.stack([np.array(result.per_photo[key])[draws].mean(1) for result in seeds])
+    sets = [result.features[key] for result in seeds]
+    few = draws[:21]  # since each costs a matrix decomposition
     return np.array([[frechet_distance(a[draw], b[draw]) for draw in few] for a, b in sets])
 
 
@@ -90,17 +108,69 @@ def margin(a: np.ndarray, b: np.ndarray) -> float:
     of_photos = (b.mean(0) - a.mean(0))[1:].var(ddof=1)
     freedom = len(a) + len(b) - 2
     if freedom == 0:  # two single runs
-        return _Z * math.sqrt(of_photos)
+        return 1.96 * math.sqrt(of_photos)
 
     deviations = np.vstack([a - a.mean(0), b - b.mean(0)])  # of each seed from its row's mean
     to_difference = (1 / len(a) + 1 / len(b)) / freedom
     of_seeds = to_difference * np.square(deviations[:, 0]).sum()
     # One seed's luck with one photo is in both variances, and must count once.
     in_both = to_difference * deviations[:, 1:].var(1, ddof=1).sum()
-    return math.sqrt(_students_t(freedom) ** 2 * of_seeds + _Z**2 * max(0, of_photos - in_both))
+    return math.sqrt(_students_t(freedom) ** 2 * of_seeds + 1.96**2 * max(0, of_photos - in_both))
 
 
 @cache
 def _students_t(freedom: int) -> float:
-    draws = np.random.default_rng(0).standard_t(freedom, _T_DRAWS)
-    return float(np.quantile(abs(draws), _CONFIDENCE))
+    """A million draws give the quantile to two digits, and save needing SciPy."""
+    draws = np.random.default_rng(0).standard_t(freedom, 1_000_000)
+    return float(np.quantile(abs(draws), 0.95))
+
+
+def print_table(records: list[dict]) -> None:
+    """A column for each record, and one more if it has differences from the first."""
+    keys = [key for key in LABELS if any(key in record for record in records)]
+    columns = []
+    for record in records:
+        seeds = record.get("seeds", 1)
+        heading = printable(record.get("run", "")) + f", {seeds} seeds" * (seeds > 1)
+        columns.append([heading, *(_score_cell(key, record) for key in keys)])
+        if "differences" in record:
+            compared = "methods" if seeds + records[0]["seeds"] > 2 else "two models"
+            cells = (_difference_cell(key, record["differences"].get(key)) for key in keys)
+            columns.append([f"difference of {compared} [95%]", *cells])
+    labels = ["", *(LABELS[key] for key in keys)]
+    rows = slice(0 if len(records) > 1 or "std" in records[0] else 1, None)
+    widths = [max(map(len, column[rows])) for column in columns]
+    for label, *row in list(zip(labels, *columns, strict=True))[rows]:
+        print(label.ljust(max(map(len, labels))), *map(str.rjust, row, widths), sep="  ")
+
+    legend = {
+        "±": "the standard deviation over seeds",
+        "?": "the interval holds 0, so it cannot tell which is ahead",
+        "two models": "another seed alone can differ as much; to compare methods, use --seed 0 1 2",
+    }
+    for mark, meaning in legend.items():
+        if any(mark in cell for column in columns for cell in column):
+            print(f"{mark}: {meaning}")
+
+
+def _as_text(key: str, value: object, sign: str = "") -> str:
+    decimals = 3 if "seconds" in key else 2 if key in ("objects_named", "confidence_r") else 1
+    return f"{value:{sign}.{decimals}f}" if isinstance(value, float) else str(value)
+
+
+def _score_cell(key: str, record: dict) -> str:
+    score = _as_text(key, record.get(key, ""))
+    return (
+        f"{score} ± {_as_text(key, record['std'][key])}" if key in record.get("std", ()) else score
+    )
+
+
+def _difference_cell(key: str, difference: dict | None) -> str:
+    if difference is None:
+        return ""
+    value = _as_text(key, difference["value"], "+")
+    if difference["interval"] is None:
+        return f"{value} [too few photos]"
+    low, high = difference["interval"]
+    doubt = "?" if low <= 0 <= high else " "
+    return f"{value} [{_as_text(key, low, '+')}, {_as_text(key, high, '+')}]{doubt}"

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from data import pad
-from run_folder import Run, word_frequency
+from run_folder import Run
 
-_TINY = 1e-6  # keeps the mean finite for a caption that has no known word
+LOST = 0.25  # a photo whose best caption is below this is unlike those that the model knows
 
 
 @torch.inference_mode()
@@ -20,13 +20,13 @@ def confidence_of(run: Run, features: Tensor, captions: list[list[str]]) -> Tens
     """
     usual = int(run.transformer.lengths[0])
     masks = torch.full((len(features), 1, usual), MASK, device=run.device)
-    p = run.transformer.predict_words(features, masks).softmax(1)
+    p = run.transformer("i2t", features.to(run.device), masks).softmax(1)
     expected = p.unflatten(0, (len(features), usual)).sum(1).clamp(max=1).cpu()  # (B, V)
-    rarity = -word_frequency(run.counts).float().log()  # (V,)
+    rarity = -run.word_frequency.log()  # (V,)
     rarity[: len(SPECIAL)] = 0
 
     encoded = [[run.vocabulary.encode(text) for text in photo] for photo in captions]
     ids = torch.stack([pad(photo, run.config.length) for photo in encoded])  # (B, n, L)
     support = expected.gather(1, ids.flatten(1)).view_as(ids)
     weights = rarity[ids].square()
-    return (weights * support).sum(2) / weights.sum(2).clamp(min=_TINY)
+    return (weights * support).sum(2) / weights.sum(2).clamp(min=1e-6)

@@ -2,6 +2,7 @@
 
 A matrix's gradient is mostly a few strong directions. Muon steps as far along the weak ones, so a
 small model learns rare things, such as which colour stands where, in far fewer steps than by AdamW.
+On a CPU, `torch.optim.Muon` takes over ten times as long as this.
 """
 
 import torch
@@ -10,21 +11,19 @@ from torch import Tensor
 from support.devices import mixed_precision
 
 _MOMENTUM = 0.9
-_ITERATIONS = 5  # with these coefficients, Jordan's, they bring each singular value near 1
-_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _STEP = 0.6  # a weight's typical step, in learning rates: three times AdamW's, of about 0.2
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
-    """U S V' -> about U V', by Newton-Schulz iteration, which needs only multiplications."""
-    if matrix.shape[0] > matrix.shape[1]:  # the same result, with smaller products
-        return orthogonalise(matrix.T).T
-    a, b, c = _COEFFICIENTS
-    x = matrix / matrix.norm().clamp(min=1e-7)  # no singular value is now above 1
-    for _ in range(_ITERATIONS):
-        gram = x @ x.T
-        polynomial = torch.addmm(gram, gram, gram, beta=b, alpha=c)  # b G + c G G
-        x = torch.addmm(x, polynomial, x, beta=a)  # a x + that x
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """U S V' -> about U V' for each of a stack, by Newton-Schulz iteration."""
+    if matrices.shape[1] > matrices.shape[2]:  # the same result, with smaller products
+        return orthogonalise(matrices.mT).mT
+    a, b, c = 3.4445, -4.7750, 2.0315  # Jordan's: five rounds bring each singular value near 1
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)  # b G + c G G
+        x = torch.baddbmm(x, polynomial, x, beta=a)  # a x + that x
     return x
 
 
@@ -35,11 +34,16 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        for matrix in group["params"]:
-            momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
-            momentum.lerp_(matrix.grad, 1 - _MOMENTUM)
-            with mixed_precision(matrix.device):
-                direction = orthogonalise(matrix.grad.lerp(momentum, _MOMENTUM))  # Nesterov's
-            size = _STEP * max(matrix.shape) ** 0.5  # U V' has entries of about 1 / that root
-            matrix.mul_(1 - group["lr"] * group["weight_decay"])
-            matrix.sub_(direction, alpha=group["lr"] * size)
+        for shape in {matrix.shape for matrix in group["params"]}:  # a stack takes fewer operations
+            matrices = [matrix for matrix in group["params"] if matrix.shape == shape]
+            updates = []
+            for matrix in matrices:
+                momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
+                momentum.lerp_(matrix.grad, 1 - _MOMENTUM)
+                updates.append(matrix.grad.lerp(momentum, _MOMENTUM))  # Nesterov's
+            with mixed_precision(matrices[0].device):
+                directions = orthogonalise(torch.stack(updates))
+            size = _STEP * max(shape) ** 0.5  # U V' has entries of about 1 / that root
+            for matrix, direction in zip(matrices, directions, strict=True):
+                matrix.mul_(1 - group["lr"] * group["weight_decay"])
+                matrix.sub_(direction, alpha=group["lr"] * size)

@@ -3,8 +3,10 @@
 No caption tells the whole scene. The truth is known, so code can check both directions exactly.
 """
 
+import io
 import math
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,10 +14,8 @@ from config import CAPTIONS
 
 import torch
 from PIL import Image, ImageDraw
-from torch import Tensor
 
-from support.readers.records import Photo
-from support.writes import image_bytes, write
+from support import files, photos
 
 SPLITS = {"train": range(3000), "val": range(3000, 3200), "test": range(3200, 3700)}
 COLOURS = {
@@ -69,8 +69,9 @@ class Scene:
             for place in self.objects
         )
 
-    def objects_shown(self, picture: Tensor) -> float:
-        """The fraction of objects whose colour is in its place. `picture` is (3, S, S), 0 to 1."""
+    def objects_shown(self, painting: Image.Image) -> float:
+        """The fraction of objects whose colour is in its place."""
+        picture = photos.to_pixels(painting, painting.width) / 255
         palette = torch.tensor([*COLOURS.values(), *BACKGROUNDS.values()]) / 255
         nearest = torch.cdist(picture.permute(1, 2, 0), palette[None]).argmin(-1)  # (S, S)
         shown = 0
@@ -135,15 +136,14 @@ def draw(number: int) -> Image.Image:
     return image.reduce(2)
 
 
-def scene_file(number: int) -> Path:
-    """The scene as a file, so that it takes the same path as any photo."""
-    path = Path("cache", "scenes", f"{number}.png")
-    if not path.exists():
-        write(path, image_bytes(path, draw(number)))
-    return path
-
-
-def photos(split: str, limit: int) -> list[Photo]:
-    describe = drawn_captions if split == "train" else captions_of
-    numbers = SPLITS[split][: limit or None]
-    return [Photo(str(n), describe(n), split, path=scene_file(n)) for n in numbers]
+def dataset(limit: int) -> Iterator[tuple[str, Path, list[str], str]]:
+    """Each scene's name, file, captions and split. As a file, it takes the same path as a photo."""
+    for split, numbers in SPLITS.items():
+        describe = drawn_captions if split == "train" else captions_of
+        for number in numbers[: limit or None]:
+            path = Path("cache", "scenes", f"{number}.png")
+            image = draw(number)
+            if not path.exists() or photos.open_photo(path).tobytes() != image.tobytes():
+                image.save(png := io.BytesIO(), "png")
+                files.write(path, png.getvalue())
+            yield str(number), path, describe(number), split

@@ -4,63 +4,47 @@ It was trained to match photos with their captions, so its features already say 
 `train.py --backbone siglip` uses it. Shapes: B photos, P patches, D width.
 """
 
-from pathlib import Path
+import re
+from collections import OrderedDict
 
-from config import GRID
+from config import GRID, NAMED_WEIGHTS
 
 import torch
-import torch.nn.functional as F
-from safetensors import safe_open
 from torch import Tensor, nn
 
-from support.console import failing_as
-from support.devices import has_bfloat16, mixed_precision
-from support.downloads import downloaded, hub_file
+from model import coarser
+from support import checkpoints, devices, networks
 
-_REPOSITORY = "google/siglip-base-patch16-224"
 _PATCH = 16  # pixels along a patch's side
 _EPSILON = 1e-6  # of every layer norm, as it was trained
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
-    """Multi-head attention, (B, any, D) -> (B, any, D)."""
+    """Multi-head attention. In bfloat16 on a CPU, torch's own takes over twice as long."""
     query, key, value = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (query, key, value))
-    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+    scores = (query * key.shape[3] ** -0.5) @ key.mT
+    return (scores.softmax(3) @ value).transpose(1, 2).flatten(2)
 
 
-class _Attention(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.heads = heads
-        self.q_proj = nn.Linear(width, width)
-        self.k_proj = nn.Linear(width, width)
-        self.v_proj = nn.Linear(width, width)
-        self.out_proj = nn.Linear(width, width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.out_proj(_attend(self.q_proj(x), self.k_proj(x), self.v_proj(x), self.heads))
-
-
-class _Mlp(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.fc1 = nn.Linear(width, 4 * width)
-        self.fc2 = nn.Linear(4 * width, width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(F.gelu(self.fc1(x), approximate="tanh"))
+def _mlp(width: int) -> nn.Module:
+    fc1, fc2 = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+    return nn.Sequential(OrderedDict(fc1=fc1, gelu=nn.GELU("tanh"), fc2=fc2))
 
 
 class _Layer(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
+        self.heads = heads
         self.layer_norm1 = nn.LayerNorm(width, _EPSILON)
-        self.self_attn = _Attention(width, heads)
+        self.self_attn = nn.ModuleDict({f"{name}_proj": nn.Linear(width, width) for name in "qkv"})
+        self.self_attn["out_proj"] = nn.Linear(width, width)
         self.layer_norm2 = nn.LayerNorm(width, _EPSILON)
-        self.mlp = _Mlp(width)
+        self.mlp = _mlp(width)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x + self.self_attn(self.layer_norm1(x))
+        query, key, value, mix = self.self_attn.values()
+        normed = self.layer_norm1(x)
+        x = x + mix(_attend(query(normed), key(normed), value(normed), self.heads))
         return x + self.mlp(self.layer_norm2(x))
 
 
@@ -70,14 +54,15 @@ class _PoolingHead(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.probe = nn.Parameter(torch.zeros(1, 1, width))
-        self.attention = nn.MultiheadAttention(width, heads, batch_first=True)
+        self.attention = nn.MultiheadAttention(width, heads)
         self.layernorm = nn.LayerNorm(width, _EPSILON)
-        self.mlp = _Mlp(width)
+        self.mlp = _mlp(width)
 
     def forward(self, patches: Tensor) -> Tensor:
-        probe = self.probe.expand(len(patches), -1, -1)
+        probe = self.probe.repeat(1, len(patches), 1)
+        patches = patches.transpose(0, 1).contiguous()  # or a batch takes many times as long
         x, _ = self.attention(probe, patches, patches, need_weights=False)
-        return x + self.mlp(self.layernorm(x))  # (B, 1, D)
+        return (x + self.mlp(self.layernorm(x))).transpose(0, 1)  # (B, 1, D)
 
 
 class VisionTransformer(nn.Module):
@@ -108,50 +93,33 @@ class VisionTransformer(nn.Module):
 class SigLIP(nn.Module):
     """The frozen backbone. `weights` is "random" or a file; any other name takes the published."""
 
-    def __init__(self, weights: str, device: torch.device, advice: str) -> None:
+    def __init__(self, weights: str, device: torch.device) -> None:
         super().__init__()
         if weights == "random":
-            with torch.random.fork_rng(devices=[]):  # the same weights every time
-                torch.default_generator.manual_seed(0)
+            with networks.same_random_weights():
                 self.network = VisionTransformer()
         else:
             with torch.device("meta"):  # no time is spent on weights that are about to be replaced
                 self.network = VisionTransformer()
-            if Path(weights).is_absolute():
-                with failing_as(f"{weights}: not the weights of {_REPOSITORY} ({{cause}})"):
-                    self.network.load_state_dict(_vision_weights(Path(weights)), assign=True)
-            else:
-                with downloaded(hub_file(_REPOSITORY, "model.safetensors", advice)) as path:
-                    self.network.load_state_dict(_vision_weights(path), assign=True)
+            if weights in NAMED_WEIGHTS:
+                weights = networks.hub_file("google/siglip-base-patch16-224", "model.safetensors")
+            state = {}
+            for name, tensor in networks.read_weights(weights).items():
+                if name.startswith("vision_model."):  # the file also holds the text tower
+                    state[re.sub(r"vision_model.(embeddings.|encoder.)?", "", name)] = (
+                        tensor.float()
+                    )
+            checkpoints.load_weights(self.network, state, weights, assign=True)
         self.requires_grad_(False).eval().to(device)
         self.device = device
-        if has_bfloat16(device):  # rounded once here, and not again for every photo
+        if devices.has_bfloat16(device):  # rounded once here, and not again for every photo
             for module in self.modules():
                 if isinstance(module, nn.Linear):
                     module.bfloat16()
 
     def grid(self, pixels: Tensor) -> Tensor:
         """(B, 3, 224, 224) from 0 to 255 -> (B, 1 + 64, D): the pooled photo, then each cell."""
-        photos = pixels.to(self.device).split(1)  # in a batch, rounding would depend on the others
-        return torch.cat([self._grid(photo.contiguous() / 255) for photo in photos])
-
-    def _grid(self, pictures: Tensor) -> Tensor:
-        with mixed_precision(self.device):
-            patches, pooled = self.network(pictures)
-        side = pictures.shape[-1] // _PATCH
-        patches = patches.float().mT.unflatten(2, (side, side))  # (B, D, 14, 14)
-        cells = F.adaptive_avg_pool2d(patches.cpu(), GRID)  # Apple's GPU cannot pool 14 to 8
-        cells = cells.flatten(2).mT.to(self.device)
-        return torch.cat([pooled.float(), cells], dim=1).half()
-
-
-def _vision_weights(path: Path) -> dict[str, Tensor]:
-    """The file also holds the text tower, which is never read."""
-    weights = {}
-    with safe_open(path, "pt") as file:
-        for name in file.keys():  # noqa: SIM118 (it is not a dict)
-            tower, _, rest = name.partition(".")
-            if tower == "vision_model":
-                ours = rest.removeprefix("embeddings.").removeprefix("encoder.")
-                weights[ours] = file.get_tensor(name).float()
-    return weights
+        with devices.mixed_precision(self.device):
+            patches, pooled = self.network(pixels.to(self.device).contiguous() / 255)
+        tokens = torch.cat([pooled.float(), patches.float()], dim=1)
+        return coarser(tokens.cpu(), GRID).half().to(self.device)  # Apple's GPU cannot pool 14 to 8

@@ -9,18 +9,19 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from support.console import WORLD_SIZE, InputError, failing_as
+from support.files import InputError
 
-_FIRST_TORCH_FOR_MPS = "2.13"  # before it, some operations crash or are wrong on Apple's GPU
-_PATIENCE = timedelta(hours=12)  # of processes that wait for the first one's k-means
+WORLD_SIZE = int(os.environ.get("WORLD_SIZE", 1))  # torchrun's number of processes
 
 
 def choose_device(name: str | None = None) -> torch.device:
-    """The device asked for, else CUDA, else Apple's GPU, else the CPU."""
-    has_mps = torch.backends.mps.is_available() and torch.__version__ >= _FIRST_TORCH_FOR_MPS
+    """The device asked for, else CUDA, else Apple's GPU (wrong before torch 2.13), else the CPU."""
+    has_mps = torch.backends.mps.is_available() and torch.__version__ >= "2.13"
     name = name or ("cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu")
-    with failing_as(f"--device {name} cannot be used ({{cause}}); try --device cpu"):
+    try:
         return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"--device {name}: {str(error).splitlines()[0]}") from None
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -35,42 +36,47 @@ def mixed_precision(device: torch.device) -> torch.autocast:
     return torch.autocast(kind, torch.bfloat16, enabled=has_bfloat16(device))
 
 
+def photos_at_once(device: torch.device) -> int:
+    """For a backbone: enough to fill a GPU, or few enough to stay in a CPU's cache."""
+    return 4 if device.type == "cpu" else 64
+
+
 @contextmanager
 def process_group(name: str | None) -> Iterator[torch.device]:
     """Join the other processes, if there are any. Each takes a GPU of its own, or the CPU."""
     if WORLD_SIZE == 1:
         yield choose_device(name)
         return
-    if name and name.startswith("cuda:"):
-        raise InputError(
-            f"--device {name} would put every process on one GPU; "
-            "use --device cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES"
-        )
     device = choose_device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
-    dist.init_process_group(backend, timeout=_PATIENCE)
+    dist.init_process_group(backend, timeout=timedelta(hours=12))  # they wait for one's k-means
     yield device
     dist.destroy_process_group()
 
 
 def barrier() -> None:
     """Wait until all processes have come this far."""
-    if dist.is_initialized():
+    if WORLD_SIZE > 1:
         dist.barrier()
 
 
-def parallel(module: nn.Module, compile: bool, find_unused_parameters: bool = False) -> nn.Module:
+def parallel(module: nn.Module, some_idle: bool = False) -> nn.Module:
     """What training calls. Checkpoints hold the plain module, so they load anywhere."""
-    if WORLD_SIZE > 1:
-        module = nn.parallel.DistributedDataParallel(
-            module, find_unused_parameters=find_unused_parameters
-        )
-    return torch.compile(module) if compile else module  # type: ignore[return-value]
+    if WORLD_SIZE == 1:
+        return module
+    return nn.parallel.DistributedDataParallel(module, find_unused_parameters=some_idle)
 
 
 def gradient_sync(network: nn.Module, now: bool) -> AbstractContextManager:
     """Processes exchange their gradients once a step, in the last of its batches."""
     return nullcontext() if now or WORLD_SIZE == 1 else network.no_sync()  # type: ignore[operator]
+
+
+def compile_for_training(blocks: nn.ModuleList) -> None:
+    """On CUDA, Inductor fails on the whole model. Decoding's many shapes are not compiled."""
+    for block in blocks:
+        forwards = {True: torch.compile(block.forward, dynamic=True), False: block.forward}
+        block.forward = lambda *x, block=block, forwards=forwards: forwards[block.training](*x)

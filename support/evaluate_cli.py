@@ -1,185 +1,196 @@
-"""evaluate.py's command line: which runs it scores, on which photos, and what it writes."""
+"""The command lines of evaluate.py and metrics.py: what they score, and what they write."""
 
+import itertools
 import json
-import re
+import os
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean, median_low
 
 from config import Config
 
-from data import read_datasets
-from extras.comparison import Result
-from run_folder import SHIPPED, Run, find_run, load_run, runs_in, seen_by
-from support import reports
-from support.console import InputError, Parser, note, note_unread, number
-from support.copies import join_datasets
-from support.dataset_record import Record, as_recorded, read_record
-from support.distance_networks import NETWORK_HELP
-from support.fingerprints import unseen
-from support.flags import add_decoding_flags, unread_decoding_flags, with_decoding_flags
-from support.readers.records import Photo
-from support.readers.splits import SPLITS
-from support.tables import print_table
-from support.writes import is_ours, remove_ours, require_writable, save
+import data
+import evaluate
+import metrics
+from evaluate import Column
+from extras.comparison import Result, compare, print_table
+from run_folder import SHIPPED, Run, Seen, find_run, load_run, runs_in, unfinished
+from support import datasets, devices, figures, files, flags, photos
+from support.files import InputError, note
 
-_Rows = list[tuple[str, list[Run]]]
-_RESULTS = re.compile(r"captions-[1-9][0-9]*\.jsonl|curves\.png")  # which not every command writes
+_NETWORK = "inception (the standard FID), its weights' file, or random (default: resnet50)"
+_PAPER = [  # its Table 1, on MS-COCO
+    {
+        "run": "paper's baseline",
+        "div1": 23.4,
+        "div2": 28.3,
+        "cider_best": 107.4,
+        "cider_avg": 100.6,
+    },
+    {"run": "paper's method", "div1": 40.2, "div2": 53.2, "cider_best": 101.7, "cider_avg": 80.0},
+]
 
 
-def parse_arguments(description: str | None) -> Namespace:
-    parser = Parser(description)
+def run_command(description: str | None) -> None:
+    parser = flags.Parser(description)
     add = parser.add_argument
     many: dict = {"nargs": "+", "action": "extend"}
     add("--run", type=Path, help="runs, or folders of seeds (default: the shipped model)", **many)
     add("--data", help="caption files or datasets' folders (default: the first run's)", **many)
     add("--images", help="the photos' folder (default: the run's, or beside --data)")
-    add("--split", choices=SPLITS, default="test", help="which photos (default: test)")
-    add("--limit", type=number(int, 1), help="photos to take of the split (default: the run's)")
+    add("--split", choices=(*datasets.SPLITS, "all"), default="test", help="(default: test)")
+    add("--limit", type=flags.number(int, 1), help="photos to take (default: the run's)")
     add("--task", choices=("i2t", "t2i"), help="score one direction (default: all that a run has)")
-    add("--network", help=NETWORK_HELP)
-    add("--json", action="store_true", help="print a JSON line for each run (default: a table)")
+    add("--network", help=_NETWORK)
+    add("--json", action="store_true", help="print a JSON line for each column")
     add("--out", type=Path, metavar="DIR", help="save the scores, captions and pictures here")
-    add_decoding_flags(parser)
+    flags.add_decoding(parser, nargs="+")
     args = parser.parse_args()
-    if args.out and args.out.is_file():
-        parser.error(f"{args.out}: this is a file, and --out needs a folder")
-    return args
 
-
-def plan(args: Namespace) -> tuple[_Rows, list[Photo]]:
-    """The runs, with the flags laid over their settings, and the photos to score."""
-    folders = [find_run(folder) for folder in args.run or [SHIPPED]]
-    rows = [(str(f), [load_run(seed, args.device) for seed in runs_in(f)]) for f in folders]
-    runs = [run for _, seeds in rows for run in seeds]
-    for name, seeds in rows:
-        _require_one_method(name, seeds)
-    data = _chosen_data(runs[0].config, args)
-    for run in runs:
-        task = args.task or run.config.task
-        if task == "both" and run.generator is None:  # stopped before its GAN
-            task = "i2t"
-        run.require("i2t" if task == "i2t" else "t2i")
-        run.note_progress()
-        run.config = with_decoding_flags(replace(run.config, data=data.data, task=task), args, task)
-
-    tasks = {run.config.task for run in runs}
-    paints = tasks != {"i2t"}
-    unread = unread_decoding_flags(runs, tasks != {"t2i"}, paints)
-    note_unread(args, *unread, *([] if paints else ["network"]), *([] if data.data else ["images"]))
-    photos = _photos_to_score(runs, data, args.split)
+    methods = [_method(find_run(folder), args.device) for folder in args.run or [SHIPPED]]
+    source = _source(methods[0].seeds[0].config, args)
+    columns = [each for method in methods for each in _decodings(method, source, args)]
     if args.out:
-        outputs = [args.out / name for name in _output_names(rows)]
-        to_remove = filter(is_ours, _earlier_results(args.out))
-        require_writable([*outputs, *to_remove], inputs=data.datasets)
-    return rows, photos
+        args.out.mkdir(parents=True, exist_ok=True)
+        names = ["scores", "references", *(f"captions-{n + 1}" for n in range(len(columns)))]
+        files.refuse_inputs([args.out / f"{name}.jsonl" for name in names], source.datasets)
+    chosen = _photos_to_score(methods, source, args)
+    results = evaluate.evaluate(columns, chosen, args.network, args.seed)
+
+    if len(columns) == len(methods):  # times are for comparing decodings, and never repeat
+        for result in itertools.chain(*(seeds for _, seeds in results)):
+            result.overall = {key: x for key, x in result.overall.items() if "seconds" not in key}
+    records = compare(results)
+    for record, (name, seeds) in zip(records, columns, strict=True):
+        seen = Seen(*(run.folder for run in seeds))
+        if not seen.digests:
+            note(f"{name} has no record of what it trained on, which may include these photos")
+            continue
+        new = evaluate.unseen(chosen, seen) if args.split == "train" else chosen
+        record["trained_on"] = len(chosen) - len(new)
+    if args.json:
+        print(*map(json.dumps, records), sep="\n")
+    else:
+        print_table(records + _PAPER if args.plain and "div2" in records[0] else records)
+    if args.out:
+        _save(args.out, methods, [(name, seeds[0]) for name, seeds in results], records)
 
 
-def _require_one_method(name: str, seeds: list[Run]) -> None:
-    """The mean of different experiments would pass for that of one."""
-    first, *others = (vars(replace(run.config, seed=0)) for run in seeds)
-    for settings in others:
-        for setting in first:
-            if settings[setting] != first[setting]:
-                raise InputError(
-                    f"{name}: its runs differ in {setting}, and not only in their seed; "
-                    "name each one after --run"
-                )
+def _method(folder: Path, device: str | None) -> Column:
+    """A mean over different or unfinished experiments would pass for that of one."""
+    seeds = [load_run(run, device) for run in runs_in(folder)]
+    first = vars(seeds[0].config)
+    for run in seeds if len(seeds) > 1 else []:
+        if progress := unfinished(run):
+            raise InputError(f"{progress}; go on with train.py --resume --out {folder}")
+        for name, value in vars(run.config).items():
+            if name != "seed" and value != first[name]:
+                raise InputError(f"{folder}: its runs differ in {name}; name each after --run")
+    return Column(str(folder), seeds)
 
 
-def _chosen_data(config: Config, args: Namespace) -> Config:
+def _source(config: Config, args: Namespace) -> Config:
     if args.data:
-        first, *more = args.data
-        config = replace(config, data=first, more_data=tuple(more), images="", limit=0)
+        config = Config(data=args.data[0], more_data=tuple(args.data[1:]))
     for path in config.datasets:
-        if not Path(path).exists():
+        if not os.path.exists(path):
             raise InputError(f"{path}: the dataset is not here; name it with --data")
     return replace(config, images=args.images or config.images, limit=args.limit or config.limit)
 
 
-def _photos_to_score(runs: list[Run], data: Config, split: str) -> list[Photo]:
-    """The split as the runs recorded it, without what any of them has trained on."""
-    record: Record = {}
-    for run in runs:
-        record |= {name: x for name, x in read_record(run.folder).items() if name not in record}
-    seen = set() if split == "train" else set().union(*(seen_by(run.folder) for run in runs))
-
-    datasets = []
-    left_out = 0
-    for dataset in read_datasets(data):
-        known, others = as_recorded(record, dataset)
-        has_splits = any(photo.split for photos in dataset.values() for photo in photos)
-        if split == "test" and not has_splits:  # none need be kept back to train on
-            new = sorted((p for photos in others.values() for p in photos), key=lambda p: p.name)
-            others = {"train": [], "val": [], "test": new}
-        dataset = {name: known[name] + others[name] for name in SPLITS}
-        kept = unseen(dataset[split], seen)
-        left_out += len(dataset[split]) - len(kept)
-        datasets.append(dataset | {split: kept})
-
-    photos = join_datasets(datasets, data.limit)[split]
-    if left_out and not photos:
-        raise InputError(
-            f"{data.data}: a run has trained on all {left_out} photos of the {split} split, "
-            "or on their captions; name other --data"
-        )
-    if left_out:
-        note(f"left out {left_out} photos: a run has trained on them, or on their captions")
-    return photos
+def _decodings(method: Column, source: Config, args: Namespace) -> list[Column]:
+    """A column for each combination of the decoding flags' values."""
+    given = flags.given(args, ["steps", "temperature", *flags.DECODING])
+    values = [x if isinstance(x, list) else [x] for x in given.values()]
+    varied = [name for name, x in zip(given, values, strict=True) if len(x) > 1]
+    columns = []
+    for combination in itertools.product(*values):
+        settings = dict(zip(given, combination, strict=True))
+        seeds: list[Run] = [
+            evaluate.for_scoring(run, source.data, args.task) for run in method.seeds
+        ]
+        for run in seeds:
+            run.config = flags.with_decoding(run.config, settings, run.config.task)
+        shown = [f"{flags.flag(name)} {settings[name]}" for name in varied]
+        columns.append(Column(" ".join([method.name, *shown]), seeds))
+    return columns
 
 
-def _output_names(rows: _Rows) -> list[str]:
-    names = ["scores.jsonl", "references.jsonl", "sheet.png"]
-    for index, (_, seeds) in enumerate(rows, 1):
-        if seeds[0].config.task != "t2i":
-            names.append(f"captions-{index}.jsonl")
-    if any(reports.logs(run.folder) for _, seeds in rows for run in seeds):
-        names.append("curves.png")
-    return names
+def _photos_to_score(methods: list[Column], source: Config, args: Namespace) -> list[data.Photo]:
+    """The split, less what any run has trained on. New data that declares none is all tested."""
+    folders = [run.folder for method in methods for run in method.seeds]
+    seen = Seen() if args.split == "train" else Seen(*folders)
+    several = []
+    candidates = 0
+    for dataset in data.read_datasets(source):
+        is_undeclared = args.data and not any(photo.split for photo in dataset)
+        takes_all = args.split == "all" or (args.split == "test" and is_undeclared)
+        pool = dataset if takes_all else data.join([data.hold_out(dataset)])[args.split]
+        kept = evaluate.unseen(pool, seen, source.limit)
+        candidates += len(pool[: source.limit or None])
+        several.append({"train": [], "val": [], "test": kept})
+    chosen = data.join(several)["test"]
+    if not chosen:
+        where = f"{source.data or 'the scenes'}: the {args.split} split"
+        raise InputError(f"{where} has no photo that is new to these runs; name other --data")
+    if len(chosen) < candidates:
+        note(f"left out {candidates - len(chosen)} photos: trained on, repeated or unreadable")
+    return chosen
 
 
-def _earlier_results(folder: Path) -> list[Path]:
-    return [path for path in sorted(folder.glob("*")) if _RESULTS.fullmatch(path.name)]
-
-
-def finish(
-    args: Namespace, rows: _Rows, results: list[tuple[str, list[Result]]], records: list[dict]
+def _save(
+    folder: Path, methods: list[Column], shown: list[tuple[str, Result]], records: list[dict]
 ) -> None:
-    photos = results[0][1][0].photos
-    for (name, seeds), record in zip(rows, records, strict=True):
-        seen = set().union(*(seen_by(run.folder) for run in seeds))
-        if not seen:
-            note(f"{name} has no record of what it trained on, which may include these photos")
-            continue
-        record["trained_on"] = len(photos) - len(unseen(photos, seen))
-        if record["trained_on"]:
-            note(f"{name} trained on {record['trained_on']} of these {len(photos)} photos")
-    if args.json:
-        print(*map(json.dumps, records), sep="\n")
-    else:
-        print_table(records)
-    if args.out:
-        _save(args.out, rows, [(name, seeds[0]) for name, seeds in results], records)
-
-
-def _save(folder: Path, rows: _Rows, shown: list[tuple[str, Result]], records: list[dict]) -> None:
     """Of a folder of seeds, the first one's captions and paintings are shown."""
-    names = _output_names(rows)
-    remove_ours(path for path in _earlier_results(folder) if path.name not in names)
+    scored = shown[0][1].photos
+    references = [{"image": os.path.abspath(p.path), "captions": p.captions} for p in scored]
+    tables = {"scores": records, "references": references}
+    for number, (_, result) in enumerate(shown, 1):
+        rows = zip(references, result.captions, result.confidence, strict=False)
+        if lines := [row | {"captions": texts, "confidence": x} for row, texts, x in rows]:
+            tables[f"captions-{number}"] = lines
+    for name, lines in tables.items():
+        with files.output(folder / f"{name}.jsonl") as file:
+            file.writelines(map(files.json_line, lines))
+    figures.save(evaluate.sheet(shown), folder / "sheet.png")
+    logged = {name: [run.folder for run in seeds] for name, seeds in methods}
+    if any(any(run.glob("*.log.jsonl")) for runs in logged.values() for run in runs):
+        figures.save(figures.curves(logged), folder / "curves.png")
+    note(f"wrote {', '.join(tables)} and pictures to {folder}")
 
-    photos = shown[0][1].photos
-    save(folder / "scores.jsonl", records)
-    save(folder / "references.jsonl", _lines(photos, [photo.captions for photo in photos]))
-    for index, (_, result) in enumerate(shown, 1):
-        if result.captions:
-            save(folder / f"captions-{index}.jsonl", _lines(result.photos, result.captions))
-    save(folder / "sheet.png", reports.sheet(shown))
-    if "curves.png" in names:
-        folders = [(name, [run.folder for run in seeds]) for name, seeds in rows]
-        save(folder / "curves.png", reports.curves(folders))
-    note(f"wrote {', '.join(names)} to {folder}")
+
+def run_metrics_command(description: str | None) -> None:
+    parser = flags.Parser(description)
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("--captions", type=Path, metavar="FILE", help="sample.py's JSON lines, or COCO results")
+    add("--fid", type=Path, nargs=2, metavar="DIR", help="two folders of pictures to compare")
+    add = parser.add_argument
+    add("--references", type=Path, metavar="FILE", help="human captions (default: only Div-n)")
+    add("--network", default="resnet50", help=_NETWORK)
+    add("--json", action="store_true", help="print one JSON object")
+    args = parser.parse_args()
+    if args.captions:
+        captions, references = datasets.read_scored(args.captions, args.references)
+        per_photo = metrics.score_captions(captions, references)
+        scores = {"images": len(captions)} | {key: fmean(x) for key, x in per_photo.items()}
+        if references and len(references) == 1:
+            note("CIDEr-D is 0 for one photo: it weighs n-grams by their rarity among photos")
+    else:
+        scores = _distance(args)
+    print(json.dumps(scores)) if args.json else print_table([scores])
 
 
-def _lines(photos: list[Photo], captions: list[list[str]]) -> list[dict]:
-    pairs = zip(photos, captions, strict=True)
-    return [{"image": photo.name, "captions": texts} for photo, texts in pairs]
+def _distance(args: Namespace) -> dict:
+    """Both sets are brought down to the smaller one's usual size."""
+    sets = []
+    for folder in args.fid:
+        opened = photos.open_photos(datasets.find_photos(folder))
+        sets.append({path: min(image.size) for path, image in opened})
+        if len(sets[-1]) < 2:  # one has no covariance
+            raise InputError(f"{folder}: the Frechet distance needs at least two pictures")
+    size = min(299, *(median_low(sides.values()) for sides in sets))  # no network looks at more
+    extractor = evaluate.FeatureExtractor(args.network, devices.choose_device(args.device))
+    a, b = (extractor.features(map(photos.open_photo, paths), size) for paths in sets)
+    note(f"compared {len(a)} pictures with {len(b)}; fewer pictures give a larger distance")
+    return {"fid": metrics.frechet_distance(a, b), "network": extractor.name}

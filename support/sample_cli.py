@@ -2,54 +2,42 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 
 from config import CAPTIONS, GRID
 
 import torch
 from PIL import Image
-from torch import Tensor
 from tqdm import tqdm
 
-from extras import editing
-from run_folder import Run, newest_run
-from support import figures, prompts
-from support.console import InputError, Parser, note, note_unread, number, printable
-from support.flags import add_decoding_flags, unread_decoding_flags, with_decoding_flags
-from support.photos import MAX_PIXELS, open_photo, open_photos, to_pixels
-from support.readers.folders import find_photos
-from support.readers.prompts import read_prompts
-from support.readers.records import Photo
-from support.writes import require_room, require_writable, save
+import sample
+from extras import confidence, editing, trace
+from run_folder import SHIPPED, Run, load_run
+from support import datasets, figures, files, flags, photos, words
+from support.files import InputError, note, printable
 
-BATCH = 32  # photos decoded at once, which keeps a CPU's multipliers busy
 _PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
-_MOST_ON_SHEET = 200  # photos; the sheet is then 35,000 pixels high
-_MOST_TRACED = 50  # captions or paintings in a trace's picture, which is then about as high
-_LARGEST = 4096  # side of an enlarged painting, which is then 50 MB in memory
-_DECIMALS = 2  # of a confidence, which is a rough guide
 
 
-def parse_arguments(description: str | None) -> Namespace:
-    parser = Parser(description)
+def _parse_arguments(description: str | None) -> Namespace:
+    parser = flags.Parser(description)
     add = parser.add_argument
     many: dict = {"nargs": "+", "action": "extend", "default": []}
     add("--image", type=Path, metavar="PHOTO_OR_FOLDER", help="photos to caption", **many)
-    add("--text", metavar="CAPTION", help="captions to paint; see above", **many)
-    add("--text-file", type=Path, metavar="FILE", help="captions to paint, as --json prints them")
+    add("--text", metavar="CAPTION", help="to paint; with --image, to differ from or fill", **many)
+    add("--text-file", type=Path, metavar="FILE", help="a painting for each line or photo")
     add("--edit", type=Path, metavar="PHOTO", help="a photo to paint again from its own tokens")
     sides = ("LEFT", "TOP", "RIGHT", "BOTTOM")
-    fraction = number(float, 0, 1)
-    add("--box", type=fraction, nargs=4, metavar=sides, help="what --text repaints, from 0 to 1")
+    add("--box", type=flags.number(float, 0, 1), nargs=4, metavar=sides, help="from 0 to 1")
     add("--out", type=Path, help="the file to write; with --text-file, a folder")
     add("--run", type=Path, help="a run's folder (default: the shipped model)")
-    add("--n", type=number(int, 1, prompts.MOST), help="captions (default: 5) or paintings (1)")
-    add("--size", type=number(int, GRID, _LARGEST), metavar="PIXELS", help="the longer side")
+    add("--n", type=flags.number(int, 1, 1000), help="captions (default: 5) or paintings (1)")
+    add("--size", type=flags.number(int, GRID, 4096), metavar="PIXELS", help="the longer side")
     add("--trace", action="store_true", help="show why, here and in OUT-trace.png")
-    add("--json", action="store_true", help="print one JSON line a photo (default: plain text)")
-    add_decoding_flags(parser)
+    add("--json", action="store_true", help="print one JSON line a photo")
+    flags.add_decoding(parser)
     args = parser.parse_args()
 
     sources = sum(map(bool, [args.image, args.text_file, args.edit]))
@@ -57,177 +45,142 @@ def parse_arguments(description: str | None) -> Namespace:
         parser.error("give --image, --text or both, or else --text-file or --edit")
     if bool(args.box) != bool(args.edit and args.text):
         parser.error("to repaint part of a photo, give all of --edit, --box and --text")
-    if args.box and not (args.box[0] < args.box[2] and args.box[1] < args.box[3]):
-        parser.error("--box needs LEFT less than RIGHT, and TOP less than BOTTOM")
     if not args.image and not args.out:
         parser.error("painting needs --out")
-    suffixes = (*_PICTURES, ".jsonl") if args.image else _PICTURES
-    if args.text_file:
-        if args.out.is_file():
-            parser.error(f"{args.out} is a file, and --text-file needs a folder")
-    elif args.out and (args.out.is_dir() or args.out.suffix.lower() not in suffixes):
-        parser.error(f"{args.out}: --out must be a file that ends in {', '.join(suffixes)}")
+    if args.out and not args.text_file:
+        suffixes = (*_PICTURES, ".jsonl") if args.image else _PICTURES
+        if args.out.is_dir() or args.out.suffix.lower() not in suffixes:
+            parser.error(f"{args.out}: --out must be a file that ends in {', '.join(suffixes)}")
     return args
 
 
-def plan(run: Run, args: Namespace) -> None:
-    """Lay the flags over the run's settings, complete `args`, and refuse what would fail later."""
+def run_command(description: str | None) -> None:
+    args = _parse_arguments(description)
+    run = load_run(args.run or SHIPPED, args.device)
     if not args.run:
-        note(f"using the shipped model; for your own, add --run {newest_run() or 'FOLDER'}")
+        note("using the shipped model; for your own, add --run FOLDER")
     task = "i2t" if args.image else "t2i"
     run.require(task)
-    run.note_progress()
-    run.config = with_decoding_flags(run.config, args, task)
-    prompts.checked(run, args.text, painting=not args.image)
-    if args.image:
-        _plan_captions(run, args)
-    else:
-        _plan_paintings(run, args)
-    args.seed = args.seed or 0
-    if args.out and not args.text_file:
-        if args.trace and args.n * max(1, len(args.image)) > _MOST_TRACED:
-            raise InputError(f"{_trace_path(args)}: holds {_MOST_TRACED} results at most")
-        outputs = [args.out, _trace_path(args)] if args.trace else [args.out]
-        require_writable(outputs, inputs=[*args.image, args.edit])
+    decoding = flags.given(args, ["steps", "temperature", *flags.DECODING])
+    run.config = flags.with_decoding(run.config, decoding, task)
+    args.text = words.checked(args.text, run.vocabulary, run.config.length)
+    if args.text_file:
+        return _paint_file(run, args)
 
-
-def _trace_path(args: Namespace) -> Path:
-    return args.out.with_name(f"{args.out.stem}-trace.png")
-
-
-# --image
-
-
-def _plan_captions(run: Run, args: Namespace) -> None:
-    args.image = [file for path in args.image for file in find_photos(path)]
-    if len(args.image) == 1:
-        open_photo(args.image[0])  # if it cannot be read, that is the error
-    templates = prompts.templates_in(args.text)
-    paints = asks_for_figure(run, args)
-    unread = unread_decoding_flags([run], captions=True, paints=paints)
-    note_unread(args, "size", *unread, *(["n"] if templates else []))
-    args.n = len(templates) or args.n or CAPTIONS
-    if paints:
-        run.require("t2i")
-    if _is_picture(args.out):
-        photos = len(args.image)
-        if photos > _MOST_ON_SHEET:
-            raise InputError(f"{args.out}: a sheet holds {_MOST_ON_SHEET} photos, not {photos}")
-        require_room(args.out, photos * args.n * figures.LINE_HEIGHT)
-
-
-def _is_picture(out: Path | None) -> bool:
-    return out is not None and out.suffix.lower() in _PICTURES
-
-
-def asks_for_figure(run: Run, args: Namespace) -> bool:
-    """One photo gets the paper's figure, if the run paints. Several get a contact sheet."""
-    return _is_picture(args.out) and len(args.image) == 1 and run.config.task != "i2t"
-
-
-def photo_batches(paths: list[Path], size: int) -> Iterator[tuple[list[Path], Tensor]]:
-    """The photos that can be read, and their pixels, (B, 3, size, size)."""
-    for start in tqdm(range(0, len(paths), BATCH), "photos", delay=3):
-        opened = open_photos(paths[start : start + BATCH])
-        batch = [(path, to_pixels(image, size)) for path, image in opened]
-        if batch:
-            yield [path for path, _ in batch], torch.stack([pixels for _, pixels in batch])
-
-
-def print_captions(
-    args: Namespace, paths: list[Path], captions: list[list[str]], confidence: Tensor
-) -> list[dict]:
-    """Returns the photos' JSON lines."""
-    records = []
-    for path, texts, numbers in zip(paths, captions, confidence.tolist(), strict=True):
-        rounded = [round(value, _DECIMALS) for value in numbers]
-        records.append({"image": str(path), "captions": texts, "confidence": rounded})
-        if args.json:
-            print(json.dumps(records[-1]), flush=True)
-        elif len(args.image) > 1:
-            print(*map(printable, [f"{path}:", *texts]), sep="\n  ", flush=True)
+    trace_path = args.out and args.out.with_name(f"{args.out.stem}-trace.png")
+    outputs = [path for path in (args.out, args.trace and trace_path) if path]
+    files.refuse_inputs(outputs, [*args.image, args.edit or ""])
+    traces: list[Image.Image] = []
+    try:
+        if args.image:
+            _caption(run, args, traces, {path.resolve() for path in (args.out, trace_path) if path})
         else:
-            print(*map(printable, texts), sep="\n", flush=True)
-        repeats = len(texts) - len(set(texts))
-        if repeats:
-            note(f"{path}: {repeats} captions are repeats; try a higher --temperature")
-    return records
+            figures.save(figures.row(list(_paint(run, args, traces))), args.out)
+            print(printable(args.out))
+    finally:
+        if traces and args.out:
+            figures.save(figures.column(traces), trace_path)
+            note(f"wrote {trace_path}")
 
 
-def save_captions(
-    args: Namespace, records: list[dict], painting: Image.Image | None, traces: list[Image.Image]
-) -> None:
-    if not (args.out and records):
-        return
-    if painting:
-        photo = open_photo(args.image[0])
-        save(args.out, figures.paper_figure(photo, records[0]["captions"], painting))
-    else:
-        save(args.out, _contact_sheet(records) if _is_picture(args.out) else records)
-    note(f"wrote {args.out}")
-    if traces:
-        save(_trace_path(args), figures.column(traces))
-        note(f"wrote {_trace_path(args)}")
+def _caption(run: Run, args: Namespace, traces: list[Image.Image], outputs: set[Path]) -> None:
+    """Caption every photo that can be read, and end in an error if some cannot."""
+    found = [path for named in args.image for path in datasets.find_photos(named)]
+    paths = [path for path in found if path.resolve() not in outputs]
+    is_sheet = args.out and args.out.suffix.lower() in _PICTURES
+    if is_sheet and len(paths) > 200:
+        raise InputError(f"{args.out}: a sheet holds 200 photos, not {len(paths)}; use .jsonl")
+    if len(paths) == 1:
+        photos.open_photo(paths[0])  # if it cannot be read, that is the error
+
+    records = []
+    with files.output(args.out) if args.out and not is_sheet else nullcontext() as file:
+        for record in _captioned(run, args, paths, traces):
+            records.append(record)
+            if file:
+                file.write(files.json_line(record))
+                file.flush()
+            lines = [f"{record['image']}:"] * (len(paths) > 1) + record["captions"]
+            lines = [json.dumps(record)] if args.json else list(map(printable, lines))
+            print(*lines, sep="\n  " if len(paths) > 1 else "\n", flush=True)
+    if is_sheet and records:
+        figures.save(_sheet(run, records, args.seed), args.out)
+    if len(records) < len(paths) or not paths:
+        raise InputError(f"{len(paths) - len(records)} of {len(paths)} photos could not be read")
 
 
-def _contact_sheet(records: list[dict]) -> Image.Image:
+def _captioned(
+    run: Run, args: Namespace, paths: list[Path], traces: list[Image.Image]
+) -> Iterator[dict]:
+    n = args.n or CAPTIONS
+    for first in tqdm(range(0, len(paths), 32), "photos", unit_scale=32, delay=3):
+        read = [(path, run.read(image)) for path, image in photos.open_photos(paths[first:][:32])]
+        if not read:
+            continue
+        features = torch.cat([grid for _, grid in read])
+        captions = sample.caption_all(run, features, n, args.text, args.seed)
+        scores = confidence.confidence_of(run, features, captions).tolist()
+        for (path, grid), texts, numbers in zip(read, captions, scores, strict=True):
+            if max(numbers) < confidence.LOST and not args.text:
+                note(f"{path}: unlike the photos that this model knows, so distrust its captions")
+            if args.trace:
+                traces.append(trace.of_captions(run, path, grid, n, args.text, args.seed))
+            rounded = [round(number, 2) for number in numbers]
+            yield {"image": str(path), "captions": texts, "confidence": rounded}
+
+
+def _sheet(run: Run, records: list[dict], seed: int) -> Image.Image:
+    """A row for each photo. One photo alone gets the paper's figure, with a painting."""
     rows: list[list] = []
     for record in records:
-        path = Path(record["image"])
-        photo = open_photo(path)
-        photo.thumbnail((figures.SIDE, figures.SIDE))
+        photo = photos.open_photo(record["image"])
+        photo.thumbnail((256, 256))
         pairs = zip(record["confidence"], record["captions"], strict=True)
-        lines = [f"{value:.{_DECIMALS}f}  {text}" for value, text in pairs]
-        rows.append([photo, lines, [path.name]])
-    return figures.sheet(rows, ["photo", "confidence and caption", "file"])
+        rows.append(
+            [photo, [f"{x:.2f}  {text}" for x, text in pairs], [Path(record["image"]).name]]
+        )
+    if len(rows) > 1 or run.config.task == "i2t" or not run.generator:
+        return figures.sheet(rows, ["photo", "confidence and caption", "file"])
+    rows[0][2] = sample.paint(run, records[0]["captions"][:CAPTIONS], seed=seed)
+    return figures.sheet(rows, ["photo", "confidence and caption", "painted from those"])
 
 
-# --text, --text-file and --edit
-
-
-def _plan_paintings(run: Run, args: Namespace) -> None:
-    """Sets `args.shape`, the width and height of each picture."""
-    unread = ["json", *unread_decoding_flags([run], captions=False, paints=True)]
-    if args.text_file:
-        unread += ["n", "trace"]
-    elif not args.text:
-        unread += ["n", "plain", "steps", "temperature", "guidance"]
-    note_unread(args, *unread)
-    args.n = (args.text and args.n) or 1
-
-    args.shape = (args.size or run.config.picture_size,) * 2
+def _paint(run: Run, args: Namespace, traces: list[Image.Image]) -> Iterator[Image.Image]:
+    """Paintings or edits, whose seeds count up from --seed; or a photo and what its tokens keep."""
+    shape = (args.size or run.config.picture_size,) * 2
+    if not args.text:
+        photo = photos.open_photo(args.edit)
+        cells = editing.photo_tokens(run, photo)
+        image = photos.to_image(
+            sample.render(run, cells, sample.Noise(args.seed, [0], run.device))[0]
+        )
+        traces += [trace.of_tokens(run, photo, cells[0], image)] if args.trace else []
+        yield from (photo.resize(shape), image.resize(shape))
+        return
+    words.require_paintable(args.text, run.vocabulary)
     if args.box:
-        own = open_photo(args.edit).size
-        scale = (args.size or max(own)) / max(own)
-        args.shape = tuple(max(1, round(scale * side)) for side in own)
-        editing.require_pixels(run, args.box, args.shape)
-    width, height = args.shape
-    if args.n * width * height > MAX_PIXELS:
-        raise InputError(f"--n and --size ask for more than {MAX_PIXELS // 10**6} megapixels")
-    require_room(args.out, max(height, args.n * (width + figures.HAIRLINE) - figures.HAIRLINE))
+        photo = photos.open_transparent(args.edit)
+        scale = (args.size or max(photo.size)) / max(photo.size)
+        photo = photo.resize(
+            (max(1, round(scale * photo.width)), max(1, round(scale * photo.height)))
+        )
+    for seed in range(args.seed, args.seed + (args.n or 1)):
+        noise = sample.Noise(seed, [0], run.device)
+        with trace.painting(run, traces) if args.trace else nullcontext():
+            if args.box:
+                image = editing.edit(run, photo, args.box, args.text, noise)
+            else:
+                image = photos.to_image(sample.paint_all(run, [args.text], noise)[0]).resize(shape)
+        yield image
 
 
-def lines_to_paint(run: Run, args: Namespace) -> Iterable[tuple[Path, Photo]]:
-    """Where each line's painting goes, and the line with as many captions as a prompt holds."""
-    photos = read_prompts(args.text_file)
-    lines = {
-        args.out / name: replace(p, captions=p.captions[:CAPTIONS]) for name, p in photos.items()
-    }
-    require_writable(lines)
-    many = sum(len(photo.captions) > CAPTIONS for photo in photos.values())
-    if many:
-        note(f"{many} photos have more than {CAPTIONS} captions; the first {CAPTIONS} are used")
-    prompts.checked(run, [text for line in lines.values() for text in line.captions], painting=True)
-    return tqdm(lines.items(), "paintings", delay=3)
-
-
-def save_paintings(args: Namespace, images: list[Image.Image], traces: list[Image.Image]) -> None:
-    resized = [image.resize(args.shape) for image in images]
-    save_picture(args.out, figures.row(resized, figures.HAIRLINE))
-    if traces:
-        save_picture(_trace_path(args), figures.column(traces))
-
-
-def save_picture(path: Path, image: Image.Image) -> None:
-    save(path, image)
-    print(printable(str(path)))
+def _paint_file(run: Run, args: Namespace) -> None:
+    prompts = {name: x[:CAPTIONS] for name, x in datasets.read_prompts(args.text_file).items()}
+    words.checked([text for x in prompts.values() for text in x], run.vocabulary, run.config.length)
+    for prompt in prompts.values():
+        words.require_paintable(prompt, run.vocabulary)
+    for name, prompt in tqdm(prompts.items(), "paintings", delay=3):
+        noise = sample.Noise(args.seed, [name], run.device)  # or equal prompts would be one picture
+        image = photos.to_image(sample.paint_all(run, [prompt], noise)[0])
+        figures.save(image.resize((args.size or image.width,) * 2), args.out / name)
+        print(printable(args.out / name))

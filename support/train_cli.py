@@ -1,205 +1,231 @@
-"""train.py's command line: which runs it trains, on what, and what it refuses before the work."""
+"""train.py's command line: which runs it trains, what it refuses before the work, its report."""
 
+import itertools
 import math
+import os
+import shlex
+import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from config import PRESETS, Config
+from config import NAMED_WEIGHTS, PRESETS, Config
 
-from data import Vocabulary, load_dataset
-from extras import fine_tuning
-from run_folder import (
-    Run,
-    find_run,
-    has_begun,
-    load_run,
-    newest_run,
-    read_config,
-    require_empty,
-    runs_in,
-    write_config,
-)
-from support.checkpoints import locked, saved_step
-from support.console import RANK, InputError, Parser, flag_of, note, note_unread
-from support.copies import Dataset
-from support.dataset_record import read_record, resumed_dataset
-from support.devices import barrier
-from support.flags import CAPTION_FLAGS, add_settings, given_settings
+import torch
+from filelock import FileLock, Timeout
+
+import evaluate
+import run_folder
+from data import Dataset, load_dataset
+from extras import comparison, fine_tuning
+from run_folder import Run, steps_done
+from support import devices, flags, words
+from support.files import RANK, InputError, note, printable
 
 _Plan = tuple[Path, Config, Dataset]
 
-_FULL_DATASET = 6000  # photos that the presets' schedules suit; fewer shrink them in proportion
-_LEAST_SCHEDULE = 1 / 30  # of a preset's steps, below which a new model learns nothing
-_EXAMPLES = 3  # captions shown before training
-_LENGTHS = ("transformer_steps", "gan_steps")
-_RATES = ("learning_rate", "generator_rate", "discriminator_rate")
-_FREE_ON_RESUME = {"data", "more_data", "images", "steps", *_LENGTHS, *_RATES}
-_TAKEN = "go on with --resume, or name another --out"
-_OF_CAPTIONING = ("unlikelihood", "seen_cells", "feature_dropout", "caption_steps", *CAPTION_FLAGS)
-_OF_PAINTING = ("prompt_captions", "paint_steps", "guidance", "gan_steps", "gan_width")
-
 
 def parse_arguments(description: str | None) -> Namespace:
-    parser = Parser(description)
+    parser = flags.Parser(description)
     parser.usage = "%(prog)s [--task {both,i2t,t2i}] [--data PATH ...] [--out RUN] [more options]"
-    parser.add_argument("--out", type=Path, metavar="RUN", help="(default: runs/<dataset>)")
-    parser.add_argument("--resume", action="store_true", help="go on with --out, or the newest run")
-    parser.add_argument("--compile", action="store_true", help="use torch.compile (default: off)")
-    add_settings(parser)
+    add = parser.add_argument
+    add("--out", type=Path, metavar="RUN", help="(default: runs/<dataset>)")
+    add("--resume", action="store_true", help="go on with --out, or the newest run")
+    add("--preset", choices=PRESETS, help="sizes and steps (default: scenes; with --data, laptop)")
+    add("--random-weights", action="store_true", help="download nothing")
+    add("--compile", action="store_true", help="use torch.compile on the Transformer's blocks")
+    for name, setting in flags.SETTINGS.items():
+        several = {"nargs": "+", "action": "extend"} if name in ("data", "seed") else {}
+        add(flags.flag(name), **flags.options(setting, **several))
     return parser.parse_args()
 
 
-def plan(args: Namespace) -> list[_Plan]:
-    """Each run's folder, settings and photos."""
+def runs_to_train(args: Namespace, device: torch.device) -> Iterator[_Plan]:
+    """All their settings are written first, so that --resume knows of every seed."""
+    given = flags.given(args, [name for name in flags.SETTINGS if name != "seed"])
+    if args.data:
+        first, *more = map(os.path.abspath, args.data)
+        given |= {"data": first, "more_data": tuple(more)}
     if args.init:
-        args.init = str(find_run(args.init))
-    given = given_settings(args)
+        given["init"] = os.path.abspath(run_folder.find_run(args.init))
+    for name in ("images", "weights"):
+        if given.get(name) and given[name] not in NAMED_WEIGHTS:
+            given[name] = os.path.abspath(given[name])
+    if args.random_weights:
+        given |= {"weights": "random", "bert": "random"}
     plans = _resumed_runs(args, given) if args.resume else _new_runs(args, given)
-    folder, config, dataset = plans[0]
-    if config.width % config.heads:
-        raise InputError(f"--width {config.width} is no multiple of --heads {config.heads}")
+    _describe(*plans[0], device)
 
-    unread = {"t2i": [*_OF_CAPTIONING, "paint_every"], "i2t": [*_OF_PAINTING, "paint_every"]}
-    note_unread(args, *unread.get(config.task, []), *([] if config.data else ["images"]))
-    note_unread(args, *(["photo_size"] if config.backbone == "siglip" else []))
-    _tell_what_was_understood(folder, config, dataset)
-    return plans
+    devices.barrier()  # every process has seen the folders as they were
+    with ExitStack() as locks:
+        for folder, config, dataset in plans if RANK == 0 else []:
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                locks.enter_context(FileLock(folder / ".lock").acquire(blocking=False))
+            except Timeout:
+                raise InputError(f"{folder}: another training is writing here") from None
+            if not args.resume:
+                _require_empty(folder)
+            run_folder.write_config(folder, config, run_folder.dataset_digest(dataset))
+        yield from plans
+
+
+def _require_empty(folder: Path) -> None:
+    if folder.is_file() or any(folder.glob("[!.]*")):
+        raise InputError(f"{folder}: not empty; go on with --resume, or name another --out")
 
 
 def _new_runs(args: Namespace, given: dict) -> list[_Plan]:
-    folder = args.out or _free_folder(Path(given.get("data", "scenes")))
-    require_empty(folder, _TAKEN)
-    parent = _parent(args, given) if args.init else None
-    config = preset = PRESETS[args.preset or ("laptop" if args.data else "scenes")]
-    task = given.get("task", (parent.config if parent else preset).task)
-    if task != "i2t" and given.get("gan_steps") == 0 and not (parent and parent.generator):
-        raise InputError("--gan-steps 0 leaves nothing to paint with; use --task i2t")
+    data = Path(given.get("data", "scenes"))
+    name = data.name if data.is_dir() else data.stem
+    free = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
+    folder = args.out or next(path for path in free if not path.exists())
+    _require_empty(folder)
 
+    config = preset = PRESETS[args.preset or ("laptop" if args.data else "scenes")]
+    parent = _parent(Path(given["init"]), given) if args.init else None
     dataset = load_dataset(replace(preset, **given))
     photos = len(dataset["train"])
     if parent:
         config = fine_tuning.settings(parent.config, preset, photos)
-    elif args.data and args.preset != "paper":
-        fraction = min(max(photos / _FULL_DATASET, _LEAST_SCHEDULE), 1)
-        steps: dict = {name: math.ceil(fraction * getattr(preset, name)) for name in _LENGTHS}
-        config = replace(preset, **steps)
-    config = replace(config, **given)
+    elif args.data and args.preset != "paper":  # schedules suit 6,000 photos, and shrink with fewer
+        ratio = min(max(photos, 200) / 6000, 1)
+        config = replace(config, transformer_steps=math.ceil(ratio * config.transformer_steps))
+        config = replace(config, gan_steps=math.ceil(ratio * config.gan_steps))
+    config = flags.with_settings(config, given)
+    if config.width % config.heads:
+        raise InputError(f"--width {config.width} is no multiple of --heads {config.heads}")
+    if config.task != "i2t" and not config.gan_steps and not (parent and parent.generator):
+        raise InputError("--gan-steps 0 leaves nothing to paint with; use --task i2t")
 
     seeds = list(dict.fromkeys(args.seed or [config.seed]))
     folders = [folder / str(seed) for seed in seeds] if len(seeds) > 1 else [folder]
     return [(f, replace(config, seed=s), dataset) for f, s in zip(folders, seeds, strict=True)]
 
 
-def _parent(args: Namespace, given: dict) -> Run:
-    parent = load_run(args.init, "cpu", to_train=True)
-    parent.require()
-    parent.note_progress()
-    if args.preset:
-        note("--preset sets only the number of steps with --init: the rest is that run's")
-    _require_kept(parent.folder, parent.config, given, set(fine_tuning.INHERITED))
+def _parent(folder: Path, given: dict) -> Run:
+    parent = run_folder.load_run(folder, "cpu", to_train=True)
+    if parent.config.data and "data" not in given:
+        raise InputError(f"{folder}: a model of photos; name those to fine-tune on with --data")
+    for name in fine_tuning.INHERITED:
+        _require_kept(folder, parent.config, name, given.get(name, getattr(parent.config, name)))
     return parent
 
 
-def _resumed_runs(args: Namespace, given: dict) -> list[_Plan]:
-    note_unread(args, "preset")
-    out = args.out or newest_run(given.get("data", ""))
-    if not out:
-        of_data = f"of {given['data']} " if "data" in given else ""
-        raise InputError(f"runs/: no run {of_data}to resume; name its folder with --out")
-    saved = {folder: read_config(folder) for folder in runs_in(out)}
-    seeds = sorted(config.seed for config in saved.values())
-    if args.seed and sorted(set(args.seed)) != seeds:
-        raise InputError(
-            f"{out}: trained with --seed {' '.join(map(str, seeds))}, which cannot change"
-        )
+def _require_kept(folder: Path, config: Config, name: str, value: object) -> None:
+    if value != (kept := getattr(config, name)):
+        raise InputError(f"{folder}: trained with {flags.flag(name)} {kept}, which cannot change")
 
+
+_MAY_CHANGE = {  # while their stage has steps left. The first sets its length
+    "transformer": ("transformer_steps", "learning_rate", "batch_size", "accumulate"),
+    "generator": ("gan_steps", "generator_rate", "discriminator_rate", "gan_batch_size"),
+}
+
+
+def _resumed_runs(args: Namespace, given: dict) -> list[_Plan]:
+    saved = sorted(
+        Path("runs").glob("**/config.json"), key=lambda path: path.parent.stat().st_mtime
+    )
+    of_data = [path for path in saved if _is_of(path.parent, given.get("data"))]
+    if not (args.out or of_data):
+        raise InputError("runs/: no such run to resume; name its folder with --out")
+    folders = run_folder.runs_in(args.out or Path(*of_data[-1].parts[:2]))
     plans = []
-    for folder, config in saved.items():
-        if has_begun(folder):
-            _require_checkpoints(folder, config)
-            _require_kept(folder, config, given, set(given) - _FREE_ON_RESUME)
-        config = replace(config, **given)
-        if has_begun(folder) and read_record(folder):
-            whole = load_dataset(replace(config, limit=0) if config.data else config)
-            dataset = resumed_dataset(folder, whole, is_limited=config.limit > 0)
-        else:
-            dataset = load_dataset(config)
-            if has_begun(folder):
-                note(f"{folder} has no dataset.json, so a change to its photos would not show")
+    for folder in folders:
+        if run_folder.read_saved(folder)["format"] < 3:
+            raise InputError(f"{folder}: too old to resume; {_tuning_advice(folder)}")
+        before = run_folder.read_config(folder)
+        config = flags.with_settings(before, given)
+        if args.seed and config.seed not in args.seed:
+            _require_kept(folder, before, "seed", args.seed[0])
+        dataset = load_dataset(config)
+        if (folder / "transformer.safetensors").exists():
+            _require_resumable(folder, before, config)
+            if run_folder.saved_dataset_digest(folder) not in (
+                "",
+                run_folder.dataset_digest(dataset),
+            ):
+                advice = f"restore it, or {_tuning_advice(folder)}"
+                raise InputError(f"{folder}: a photo, caption or split has changed; {advice}")
         plans.append((folder, config, dataset))
     return plans
 
 
-def _require_checkpoints(folder: Path, config: Config) -> None:
-    """Without its checkpoint a stage would begin at step 0, and replace the trained weights."""
-    run = load_run(folder, "cpu")
-    is_parents = config.init and not saved_step(folder, "generator")
-    trained = {"transformer": not run.untrained, "generator": run.generator and not is_parents}
-    for name in trained:
-        if trained[name] and not (folder / f"{name}.checkpoint.safetensors").exists():
-            raise InputError(
-                f"{folder}: trained, and has no {name}.checkpoint.safetensors to go on from; "
-                f"to train it further, use --init {folder}"
-            )
+def _is_of(folder: Path, data: str | None) -> bool:
+    return data is None or run_folder.read_saved(folder)["settings"]["data"] == data
 
 
-def _require_kept(folder: Path, saved: Config, given: dict, names: set[str]) -> None:
-    for name in sorted(names & set(given)):
-        if given[name] != getattr(saved, name):
-            flag = f"{flag_of(name)} {getattr(saved, name)}"
-            raise InputError(f"{folder}: trained with {flag}, which cannot change")
+def _tuning_advice(folder: Path) -> str:
+    return f"train it further with --init {folder} --data PATH"
 
 
-def _free_folder(data: Path) -> Path:
-    """runs/<dataset>, or else runs/<dataset>-2, and so on."""
-    name = data.name if data.is_dir() else data.stem
-    folder = Path("runs", name)
-    count = 1
-    while folder.exists():
-        count += 1
-        folder = Path("runs", f"{name}-{count}")
-    return folder
+def _require_resumable(folder: Path, before: Config, config: Config) -> None:
+    """A run's settings stay a true record of it, so a flag that would do nothing is refused."""
+    changed = [name for name, value in vars(before).items() if getattr(config, name) != value]
+    free = ["data", "more_data", "images", "steps", *itertools.chain(*_MAY_CHANGE.values())]
+    for name in changed:
+        if name not in free:
+            _require_kept(folder, before, name, getattr(config, name))
+    finished = {}
+    for stage, names in _MAY_CHANGE.items():
+        done = steps_done(folder, stage)
+        if done != 0 and not (folder / f"{stage}.checkpoint.safetensors").exists():
+            raise InputError(f"{folder}: has no checkpoint to resume; {_tuning_advice(folder)}")
+        if (done or 0) >= config.stages[stage]:
+            limit = "steps" if 0 < config.steps < getattr(config, names[0]) else names[0]
+            limit = f"{flags.flag(limit)} {getattr(config, limit)}"
+            finished[stage] = f"{folder}: its {stage} has taken {done} steps, and {limit} ends it"
+            if set(names) & set(changed):
+                raise InputError(f"{finished[stage]}; raise that to go on")
+    if "steps" in changed and len(finished) == len(_MAY_CHANGE):
+        raise InputError(f"{finished['transformer']}; raise that to go on")
 
 
-def _tell_what_was_understood(folder: Path, config: Config, dataset: Dataset) -> None:
-    """A misread dataset should show now, and not after an hour."""
-    photos = [photo for split in dataset.values() for photo in split]
-    for how in dict.fromkeys(photo.source for photo in photos if photo.source):
-        note(how)
-    for split, its_photos in dataset.items():
-        count = sum(len(photo.captions) for photo in its_photos)
-        note(f"{split}: {len(its_photos)} photos, {count} captions")
-
+def _describe(folder: Path, config: Config, dataset: Dataset, device: torch.device) -> None:
+    """A misread dataset, or the wrong PyTorch for a GPU, should show now and not after an hour."""
+    note(f"training {folder} on the device {device}")
+    for split, photos in dataset.items():
+        note(f"{split}: {len(photos)} photos, {sum(len(p.captions) for p in photos)} captions")
     train = dataset["train"]
     if not train:
         raise InputError(f"{config.data}: no photo is in the training split")
-    captions = [caption for photo in train for caption in photo.captions]
-    source = folder if has_begun(folder) else config.init
-    known = load_run(source, "cpu", to_train=True).vocabulary if source else Vocabulary()
-    vocabulary = known.extended(captions, config.words)
-    cut = sum(len(vocabulary.encode(caption)) > config.length for caption in captions)
-    if cut:
-        note(f"{cut} of {len(captions)} captions are cut to --length {config.length}")
-    if config.task != "t2i" and len(captions) == len(train):
+    for photo in train[:: len(train) // 3 + 1]:
+        note(f"  {photo.name}: {words.join(words.split(photo.captions[0]))}")
+    lengths = [len(words.split(caption)) for photo in train for caption in photo.captions]
+    if long := sum(length > config.length for length in lengths):
+        fate = "cut" if 2 * long > len(lengths) else "left out of captioning"
+        note(f"{long} captions are longer than --length {config.length}, and are {fate}")
+    if config.task != "t2i" and len(lengths) == len(train):
         note("no photo has two captions, so the model cannot learn to make its five differ")
-    note("captions as the model will see them:")
-    for photo in train[:: max(1, len(train) // _EXAMPLES)][:_EXAMPLES]:
-        ids = vocabulary.encode(photo.captions[0])[: config.length]
-        note(f"  {photo.name}: {' '.join(vocabulary.tokens[i] for i in ids)}")
 
 
-@contextmanager
-def claim(plans: list[_Plan], resume: bool) -> Iterator[None]:
-    """Lock the folders, and write all settings first, so that --resume knows of every seed."""
-    barrier()  # every process has seen the folders as they were
-    with ExitStack() as locks:
-        for folder, config, _ in plans if RANK == 0 else []:
-            locks.enter_context(locked(folder))
-            if not resume:
-                require_empty(folder, _TAKEN)
-            write_config(folder, config)
-        barrier()
-        yield
+def report(run: Run, dataset: Dataset) -> None:
+    """What was learned, on 100 photos. A fine-tuned run stands beside its parent."""
+    held_out = evaluate.unseen(dataset["val"], run_folder.Seen(run.folder), limit=100)
+    photos = held_out or evaluate.unseen(dataset["train"], run_folder.Seen(), limit=100)
+    columns = [evaluate.Column("after", [run])]
+    if run.config.init and Path(run.config.init, "config.json").exists():
+        parent = run_folder.load_run(run.config.init, str(run.device))
+        columns.insert(
+            0, evaluate.Column("before", [evaluate.for_scoring(parent, run.config.data)])
+        )
+    results = evaluate.evaluate(columns, photos)
+    kind = "held-out" if held_out else "training"
+    print(printable(f"Saved {run.folder}. Its scores on {kind} photos:"))
+    comparison.print_table(comparison.compare(results))
+
+    result = results[-1][1][0]
+    lines = ["", f"Look at {run.folder / 'figure.png'}, then try:"]
+    is_installed = Path(sys.argv[0]).name.startswith("thousand-words")
+    sample = "thousand-words-sample" if is_installed else "python sample.py"
+    sample += " --run " + shlex.quote(str(run.folder))
+    if result.captions:
+        lines = ["", f"Its captions for {photos[0].path}:", *result.captions[0], *lines]
+        lines.append(f"  {sample} --image {shlex.quote(str(photos[0].path))}")
+    if result.paintings:
+        prompt = [words.join(words.split(text)) for text in photos[0].captions[:3]]
+        lines.append(f"  {sample} --text {shlex.join(prompt)} --out painting.png")
+    print(*map(printable, lines), sep="\n")
