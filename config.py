@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-if sys.version_info < (3, 11):  # noqa: UP036 (every script imports this file first)
+if sys.version_info < (3, 11):  # noqa: UP036
     sys.exit("error: thousand-words needs Python 3.11 or later")
 
 GRID = 8  # a picture is GRID x GRID cells
@@ -216,6 +216,26 @@ PRESETS = {
         guidance=1.0,
     ),
     "flowers-cpu": _FLOWERS_CPU,
+    "pretrained": Config(
+        backbone="siglip",
+        clusters=2048,
+        words=5000,
+        layers=6,
+        width=256,
+        heads=4,
+        seen_cells=4,
+        dropout=0.1,
+        feature_dropout=0.35,
+        transformer_steps=7000,
+        paint_every=7,
+        batch_size=128,
+        learning_rate=1.5e-3,
+        weight_decay=0.1,
+        picture_size=128,
+        gan_steps=6000,
+        gan_warmup=0.01,
+        guidance=1.0,
+    ),
     "gpu": _GPU,
     "paper": replace(
         _GPU,

@@ -16,12 +16,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from config import CAPTIONS, PAD, SPECIAL, UNK, Config
-
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from config import CAPTIONS, PAD, SPECIAL, UNK, Config
 from extras import scenes
 from support import datasets, files, flags, networks, photos, words
 

@@ -13,8 +13,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from config import CAPTIONS
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -24,6 +22,7 @@ from tqdm import tqdm
 
 import metrics
 import sample
+from config import CAPTIONS
 from data import Examples, Photo
 from extras.comparison import Result
 from extras.confidence import confidence_of
@@ -33,8 +32,6 @@ from gan import mosaic
 from run_folder import Run, Seen
 from support import figures, files, networks, words
 from support.photos import open_photo, open_photos, to_image, to_pixels
-
-BATCH = 32  # photos decoded at once, which keeps a CPU's multipliers busy
 
 
 class Column(NamedTuple):
@@ -89,12 +86,12 @@ def unseen(photos: list[Photo], seen: Seen, limit: int = 0) -> list[Photo]:
 
 def score_captions(run: Run, grids: Tensor, seed: int, result: Result) -> None:
     seconds = 0.0
-    for features in tqdm(grids.split(BATCH), "captions", delay=3, leave=False):
+    for features in tqdm(grids.split(sample.BATCH), "captions", delay=3, leave=False):
         began = time.perf_counter()
         captions = sample.caption_all(run, features, seed=seed)
         seconds += time.perf_counter() - began
         result.captions += captions
-        result.confidence += confidence_of(run, features, captions).tolist()
+        result.confidence += confidence_of(run, features, captions)
     result.overall["seconds"] = seconds / len(grids)
 
     scores = metrics.score_captions(result.captions, [photo.captions for photo in result.photos])
@@ -126,8 +123,8 @@ def is_degenerate(caption: str) -> bool:
 def paint_photos(run: Run, photos: list[Photo], count: int, seed: int = 0) -> list[Image.Image]:
     """A painting from each photo's first `count` captions."""
     paintings: list[Image.Image] = []
-    for first in tqdm(range(0, len(photos), BATCH), "paintings", delay=3, leave=False):
-        batch = photos[first : first + BATCH]
+    for first in tqdm(range(0, len(photos), sample.BATCH), "paintings", delay=3, leave=False):
+        batch = photos[first : first + sample.BATCH]
         noise = sample.Noise(seed, [photo.digest for photo in batch], run.device)
         pictures = sample.paint_all(run, [photo.captions[:count] for photo in batch], noise)
         paintings += map(to_image, pictures)

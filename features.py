@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from config import CELLS, GRID, PATCH, Config
-
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -21,6 +19,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torch.utils.data import default_collate
 from tqdm import tqdm
 
+from config import CELLS, GRID, PATCH, Config
 from data import Photo, view_of
 from extras.siglip import SigLIP
 from model import coarser

@@ -12,12 +12,12 @@ Pictures are (B, 3, S, S) from 0 to 1, and `cells` are visual tokens, (B, 64).
 
 import itertools
 
-from config import GRID, PATCH, Config
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
+
+from config import GRID, PATCH, Config
 
 Features = list[Tensor]  # pictures, and their features in three stages of a frozen ResNet-18
 
@@ -35,7 +35,7 @@ class Generator(nn.Module):
         self.codes = nn.Buffer(codes.clone())
         self.patches = nn.Buffer(patches.clone())
         self.read = nn.Sequential(
-            _Pointwise(codes.shape[1], layout_width),
+            nn.Conv2d(codes.shape[1], layout_width, 1),
             nn.Conv2d(layout_width, layout_width, 3, padding=1),  # a cell meets its neighbours
             nn.LeakyReLU(_LEAK),
         )
@@ -65,8 +65,8 @@ class UpBlock(nn.Module):
         self.conv1 = _conv(inputs, outputs)
         self.spade2 = Spade(outputs, layout_width)
         self.conv2 = _conv(outputs, outputs)
-        self.skip = spectral_norm(_Pointwise(inputs, outputs))
-        self.to_rgb = _Pointwise(outputs, 3, bias=False)
+        self.skip = _conv(inputs, outputs, kernel=1)
+        self.to_rgb = nn.Conv2d(outputs, 3, 1, bias=False)
         self.noise_weight = nn.Parameter(torch.zeros(outputs, 1, 1))
         nn.init.zeros_(self.to_rgb.weight)  # an untrained generator paints the mosaic
 
@@ -90,8 +90,8 @@ class Spade(nn.Module):
 
     def __init__(self, width: int, layout_width: int) -> None:
         super().__init__()
-        self.scale = _Pointwise(layout_width, width)
-        self.shift = _Pointwise(layout_width, width)
+        self.scale = nn.Conv2d(layout_width, width, 1)
+        self.shift = nn.Conv2d(layout_width, width, 1)
 
     def forward(self, x: Tensor, layout: Tensor) -> Tensor:
         size = x.shape[-1]
@@ -114,7 +114,7 @@ class Discriminator(nn.Module):
             _conv(inputs, outputs, kernel=4, stride=2)
             for inputs, outputs in itertools.pairwise(widths)
         )
-        self.read = spectral_norm(_Pointwise(sum(stages[1:]), width))
+        self.read = _conv(sum(stages[1:]), width, kernel=1)
         self.last = _conv(width, width)
         self.judge = _conv(width, 1)  # the head that tells real from fake, by its name on disk
         self.classify = nn.Linear(width, clusters)
@@ -153,7 +153,7 @@ def _head(inputs: int, stride: int, width: int = 64) -> nn.Module:
         nn.LeakyReLU(_LEAK),
         _conv(width, width),
         nn.LeakyReLU(_LEAK),
-        spectral_norm(_Pointwise(width, 1)),
+        _conv(width, 1, kernel=1),
     )
 
 
@@ -225,21 +225,6 @@ def mosaic(patches: Tensor, cells: Tensor, size: int) -> Tensor:
     grid = patches[cells].transpose(1, 2).unflatten(2, (GRID, GRID))  # (B, 3 * PATCH**2, 8, 8)
     picture = F.pixel_shuffle(grid, PATCH)  # (B, 3, 8 * PATCH, 8 * PATCH)
     return _resize(picture, size)
-
-
-class _Pointwise(nn.Conv2d):
-    """A 1x1 convolution, computed as what it is: one linear layer, applied at every place.
-
-    Our pictures have their channels last in memory, which is faster. A convolution's kernel then
-    gives a 1x1 weight a gradient of other strides, and DistributedDataParallel warns of that.
-    """
-
-    def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
-        super().__init__(inputs, outputs, 1, bias=bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        places = x.permute(0, 2, 3, 1)  # (B, s, s, inputs)
-        return F.linear(places, self.weight.flatten(1), self.bias).permute(0, 3, 1, 2)
 
 
 def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Module:

@@ -12,8 +12,6 @@ import math
 from collections import Counter, defaultdict
 from statistics import fmean
 
-import config  # noqa: F401 (it checks Python's version)
-
 import torch
 from torch import Tensor
 

@@ -9,11 +9,11 @@ sequence, D width, F features in a cell, M masked tokens, V words or visual toke
 
 import math
 
-from config import CAPTIONS, GRID, MASK, PAD, SEP, SPECIAL, UNK, Config
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from config import CAPTIONS, GRID, MASK, PAD, SEP, SPECIAL, UNK, Config
 
 
 class Transformer(nn.Module):

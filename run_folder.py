@@ -11,12 +11,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from config import NAMED_WEIGHTS, Config
-
 import torch
 from PIL import Image
 from torch import Tensor
 
+from config import NAMED_WEIGHTS, Config
 from data import Dataset, Photo, Vocabulary
 from features import Backbone, Codebook, load_backbone, thumbnail
 from gan import Generator

@@ -19,13 +19,12 @@ import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from config import CAPTIONS, CELLS, MASK, PAD
-
 import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from config import CAPTIONS, CELLS, MASK, PAD
 from data import pad
 from run_folder import Run, load_run
 from support import files, photos, words
@@ -233,6 +232,8 @@ class Noise:
 
 
 # Words in, words or pictures out
+
+BATCH = 32  # photos that the commands decode at once, which keeps a CPU's multipliers busy
 
 
 def caption(

@@ -13,8 +13,6 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from config import Config
-
 import torch
 from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer
@@ -22,6 +20,7 @@ from torch.optim import Adam, AdamW, Optimizer
 import evaluate
 import features
 import gan
+from config import Config
 from data import Dataset, Examples, Photo, Vocabulary, whole_captions
 from extras import fine_tuning, muon
 from model import Transformer, captioning_losses, coarser, painting_losses, pca

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass, field
 from functools import cache
 from statistics import fmean, stdev
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -48,21 +49,16 @@ class Result:
 
     photos: list[Photo]
     per_photo: dict[str, list[float]] = field(default_factory=dict)  # scores that are means
-    overall: dict[str, float | str] = field(default_factory=dict)  # and those that are not
+    overall: dict[str, Any] = field(default_factory=dict)  # and those that are not
     captions: list[list[str]] = field(default_factory=list)
     confidence: list[list[float]] = field(default_factory=list)
     paintings: dict[int, list[Image.Image]] = field(default_factory=dict)  # by a prompt's captions
     features: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # real and painted
 
-    @property
-    def scores(self) -> dict:
-        means = {key: fmean(values) for key, values in self.per_photo.items()}
-        return {"images": len(self.photos), **means, **self.overall}
 
-
-def compare(rows: list[tuple[str, list[Result]]]) -> list[dict]:
+def compare(rows: list[tuple[str, list[Result]]], timed: bool = False) -> list[dict]:
     """A record for each name and its seeds' results. Later ones differ from the first."""
-    records = [_summary(name, seeds) for name, seeds in rows]
+    records = [_summary(name, seeds, timed) for name, seeds in rows]
     first = records[0]
     for record, (_, seeds) in zip(records[1:], rows[1:], strict=True):
         record["differences"] = {}
@@ -77,14 +73,16 @@ def compare(rows: list[tuple[str, list[Result]]]) -> list[dict]:
     return records
 
 
-def _summary(name: str, seeds: list[Result]) -> dict:
-    scores = [result.scores for result in seeds]
-    shared = {key: x for key, x in scores[0].items() if all(key in each for each in scores)}
-    values = {key: [each[key] for each in scores] for key in shared if type(shared[key]) is float}
-    record = {"run": name, "seeds": len(seeds), **shared}
-    if len(seeds) > 1:
-        record |= {key: fmean(numbers) for key, numbers in values.items()}
-        record["std"] = {key: stdev(numbers) for key, numbers in values.items()}
+def _summary(name: str, seeds: list[Result], timed: bool) -> dict:
+    """Times are left out unless they are asked for, since no two are the same."""
+    record: dict = {"run": name, "seeds": len(seeds), "images": len(seeds[0].photos)}
+    scores = [{key: fmean(x) for key, x in r.per_photo.items()} | r.overall for r in seeds]
+    for key in LABELS:
+        if all(key in each for each in scores) and (timed or "seconds" not in key):
+            values = [each[key] for each in scores]
+            record[key] = values[0] if key == "network" else fmean(values)
+            if len(seeds) > 1 and key != "network":
+                record.setdefault("std", {})[key] = stdev(values)
     return record
 
 

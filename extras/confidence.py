@@ -1,10 +1,9 @@
 """Not in the paper: how far a photo bears a caption out."""
 
-from config import MASK, SPECIAL
-
 import torch
 from torch import Tensor
 
+from config import MASK, SPECIAL
 from data import pad
 from run_folder import Run
 
@@ -12,7 +11,7 @@ LOST = 0.25  # a photo whose best caption is below this is unlike those that the
 
 
 @torch.inference_mode()
-def confidence_of(run: Run, features: Tensor, captions: list[list[str]]) -> Tensor:
+def confidence_of(run: Run, features: Tensor, captions: list[list[str]]) -> list[list[float]]:
     """Each caption's confidence, (B, n) from 0 to 1.
 
     One pass over a masked caption tells how often the model expects each word. A caption's
@@ -29,4 +28,5 @@ def confidence_of(run: Run, features: Tensor, captions: list[list[str]]) -> Tens
     ids = torch.stack([pad(photo, run.config.length) for photo in encoded])  # (B, n, L)
     support = expected.gather(1, ids.flatten(1)).view_as(ids)
     weights = rarity[ids].square()
-    return (weights * support).sum(2) / weights.sum(2).clamp(min=1e-6)
+    confidence = (weights * support).sum(2) / weights.sum(2).clamp(min=1e-6)
+    return confidence.double().round(decimals=2).tolist()

@@ -10,12 +10,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from config import GRID, MASK
-
 import torch
 from PIL import Image
 from torch import Tensor
 
+from config import GRID, MASK
 from run_folder import Run
 from sample import Noise, paint_all
 from support import photos

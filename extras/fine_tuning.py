@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from config import MASK, Config
-
 import torch
 
+from config import MASK, Config
 from data import Photo, pad
 from run_folder import Run
 from support.photos import open_photos

@@ -10,11 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from config import CAPTIONS
-
 import torch
 from PIL import Image, ImageDraw
 
+from config import CAPTIONS
 from support import files, photos
 
 SPLITS = {"train": range(3000), "val": range(3000, 3200), "test": range(3200, 3700)}

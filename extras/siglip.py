@@ -7,11 +7,10 @@ It was trained to match photos with their captions, so its features already say 
 import re
 from collections import OrderedDict
 
-from config import GRID, NAMED_WEIGHTS
-
 import torch
 from torch import Tensor, nn
 
+from config import GRID, NAMED_WEIGHTS
 from model import coarser
 from support import checkpoints, devices, networks
 

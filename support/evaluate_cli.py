@@ -8,11 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median_low
 
-from config import Config
-
 import data
 import evaluate
 import metrics
+from config import Config
 from evaluate import Column
 from extras.comparison import Result, compare, print_table
 from run_folder import SHIPPED, Run, Seen, find_run, load_run, runs_in, unfinished
@@ -58,10 +57,7 @@ def run_command(description: str | None) -> None:
     chosen = _photos_to_score(methods, source, args)
     results = evaluate.evaluate(columns, chosen, args.network, args.seed)
 
-    if len(columns) == len(methods):  # times are for comparing decodings, and never repeat
-        for result in itertools.chain(*(seeds for _, seeds in results)):
-            result.overall = {key: x for key, x in result.overall.items() if "seconds" not in key}
-    records = compare(results)
+    records = compare(results, timed=len(columns) > len(methods))
     for record, (name, seeds) in zip(records, columns, strict=True):
         seen = Seen(*(run.folder for run in seeds))
         if not seen.digests:

@@ -6,7 +6,6 @@ from dataclasses import Field, fields, replace
 from typing import Any, NoReturn
 
 from config import PLAIN, PRESETS, Config
-
 from support.files import InputError
 
 SETTINGS = {entry.name: entry for entry in fields(Config) if entry.name != "more_data"}

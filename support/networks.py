@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
-from config import NAMED_WEIGHTS
-
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from config import NAMED_WEIGHTS
 from support.checkpoints import load_weights, reading
 from support.files import InputError, digest
 

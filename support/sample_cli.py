@@ -4,15 +4,15 @@ import json
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import nullcontext
+from itertools import islice
 from pathlib import Path
-
-from config import CAPTIONS, GRID
 
 import torch
 from PIL import Image
 from tqdm import tqdm
 
 import sample
+from config import CAPTIONS, GRID
 from extras import confidence, editing, trace
 from run_folder import SHIPPED, Run, load_run
 from support import datasets, figures, files, flags, photos, words
@@ -113,20 +113,17 @@ def _captioned(
     run: Run, args: Namespace, paths: list[Path], traces: list[Image.Image]
 ) -> Iterator[dict]:
     n = args.n or CAPTIONS
-    for first in tqdm(range(0, len(paths), 32), "photos", unit_scale=32, delay=3):
-        read = [(path, run.read(image)) for path, image in photos.open_photos(paths[first:][:32])]
-        if not read:
-            continue
+    opened = photos.open_photos(tqdm(paths, "photos", delay=3))
+    while read := [(path, run.read(image)) for path, image in islice(opened, sample.BATCH)]:
         features = torch.cat([grid for _, grid in read])
         captions = sample.caption_all(run, features, n, args.text, args.seed)
-        scores = confidence.confidence_of(run, features, captions).tolist()
+        scores = confidence.confidence_of(run, features, captions)
         for (path, grid), texts, numbers in zip(read, captions, scores, strict=True):
             if max(numbers) < confidence.LOST and not args.text:
                 note(f"{path}: unlike the photos that this model knows, so distrust its captions")
             if args.trace:
                 traces.append(trace.of_captions(run, path, grid, n, args.text, args.seed))
-            rounded = [round(number, 2) for number in numbers]
-            yield {"image": str(path), "captions": texts, "confidence": rounded}
+            yield {"image": str(path), "captions": texts, "confidence": numbers}
 
 
 def _sheet(run: Run, records: list[dict], seed: int) -> Image.Image:

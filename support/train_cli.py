@@ -11,13 +11,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from config import NAMED_WEIGHTS, PRESETS, Config
-
 import torch
 from filelock import FileLock, Timeout
 
 import evaluate
 import run_folder
+from config import NAMED_WEIGHTS, PRESETS, Config
 from data import Dataset, load_dataset
 from extras import comparison, fine_tuning
 from run_folder import Run, steps_done

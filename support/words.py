@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from config import CAPTIONS, MASK
-
 from support.files import InputError, note
 
 if TYPE_CHECKING:
