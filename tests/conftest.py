@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from extras import scenes
-from features import faster_rcnn_body
+from support.networks import faster_rcnn_body
 
 ROOT = Path(__file__).parent.parent
 TINY = shlex.split(
@@ -57,7 +57,7 @@ def interrupted(function, at, *args):
 @pytest.fixture
 def no_report(monkeypatch):
     """Scoring a run takes longer than training a tiny one."""
-    monkeypatch.setattr("evaluate.report", lambda *_: None)
+    monkeypatch.setattr("support.train_cli.report", lambda *_: None)
 
 
 _built_once = cache(faster_rcnn_body)
@@ -67,12 +67,12 @@ _built_once = cache(faster_rcnn_body)
 def quick_resnets(monkeypatch):
     """Random weights are the same every time, and drawing them takes most of a tiny run's time."""
 
-    def body(name, weights, advice):
+    def body(name, weights):
         if weights == "random":
-            return deepcopy(_built_once(name, weights, ""))
-        return faster_rcnn_body(name, weights, advice)
+            return deepcopy(_built_once(name, weights))
+        return faster_rcnn_body(name, weights)
 
-    monkeypatch.setattr("features.faster_rcnn_body", body)
+    monkeypatch.setattr("support.networks.faster_rcnn_body", body)
 
 
 @pytest.fixture(autouse=True)
@@ -119,10 +119,9 @@ def own_photos():
     with open("mine/metadata.jsonl", "w") as file:
         for number in range(20):
             scenes.draw(number).save(f"mine/{number}.jpg")
-            captions = [text.replace("circle", "moon") for text in scenes.captions_of(number) * 2][
-                : 1 + number % 7
-            ]
-            print(json.dumps({"file_name": f"{number}.jpg", "text": captions}), file=file)
+            captions = [text.replace("circle", "moon") for text in scenes.captions_of(number) * 2]
+            row = {"file_name": f"{number}.jpg", "text": captions[: 1 + number % 7]}
+            print(json.dumps(row), file=file)
     return Path("mine")
 
 
