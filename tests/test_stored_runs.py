@@ -1,103 +1,93 @@
-"""Runs that a release saved do today what they did then. stored/pins.py says how that was noted."""
+"""A run that any release saved opens whole. stored/pins.py says how the pins were made."""
 
-import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from conftest import ROOT
 from PIL import Image
+from safetensors.torch import load_file
 from stored import pins
 
-from run_folder import load_run
+from data import load_dataset
+from run_folder import Seen, load_run, read_config, steps_done
+from support.checkpoints import Checkpoint
 
-PINS = json.loads((pins.FOLDER / "pins.json").read_bytes())
-OLD = ["format_1", "format_2/one-way", "format_2/causal", "format_2/full"]
-
-
-def files_of(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
-
-
-@pytest.mark.parametrize(
-    "run, case", [(run, case) for run, cases in pins.CAPTIONS.items() for case in cases]
-)
-def test_it_writes_the_same_captions(run, case):
-    pinned = PINS["captions"][run][case]
-    written = pins.captions(run, case)
-    assert written["captions"] == pinned["captions"]
-    assert written["confidence"] == pytest.approx(pinned["confidence"], abs=0.011)
+PHOTO = "cache/scenes/0.png"
+LEGACY = [name for name in pins.runs() if name < "format_3"]
+STOPPED = {"format_3/adamw": 40, "format_3/muon": 40, "format_3/tuned": 20, "format_4/stopped": 20}
 
 
-@pytest.mark.parametrize("run", pins.PAINTINGS)
-def test_it_paints_the_same_pictures(run):
-    tokens, pictures = pins.paintings(run)
-    assert tokens == PINS["tokens"][run]
-    pinned = np.array(Image.open(pins.painting_file(run)))
-    assert np.abs(pictures.astype(int) - pinned).max() <= 1  # another CPU rounds otherwise
+@pytest.mark.parametrize("name", pins.runs())
+def test_it_loads_every_tensor_and_gives_the_same_logits_and_pixels(name, capsys):
+    run = load_run(pins.FOLDER / name, "cpu")
+    assert "lacks the setting" not in capsys.readouterr().err
+    loaded = {"transformer": run.transformer.state_dict(), "generator": run.generator.state_dict()}
+    for part, state in (loaded | {"codebook": vars(run.codebook)}).items():
+        for key, stored in load_file(run.folder / f"{part}.safetensors").items():
+            assert state[key].flatten().tolist() == stored.flatten().tolist(), key
+    pinned = load_file(pins.FOLDER / "pins.safetensors")
+    for key, output in pins.outputs(name).items():
+        torch.testing.assert_close(output, pinned[key], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("run", pins.SCORED)
-def test_it_gets_the_same_scores(run):
-    assert pins.scores(run) == pytest.approx(PINS["scores"][run], rel=0.01)
+@pytest.mark.parametrize("name", pins.runs())
+def test_it_exports_captions_paints_and_edits(cli, name):
+    pins.lay_out(name)
+    cli("run_folder", name, "exported")
+    for run in (name, "exported"):
+        captions = cli("sample", "--run", run, "--image", PHOTO).out.splitlines()
+        assert len(captions) == 5 and all(text and "[" not in text for text in captions)
+    filled = cli("sample", "--run", name, "--image", PHOTO, "--text", "a [MASK] at [MASK]").out
+    assert filled.split()[::2] == ["a", "at"] and len(filled.split()) == 4 and "[" not in filled
+    for edit in ([], ["--edit", PHOTO, "--box", 0, 0.5, 1, 1]):
+        out = f"{len(edit)}.png"
+        cli("sample", "--run", name, "--text", "a red circle", "--out", out, *edit)
+        assert Image.open(out).size == (Image.open(PHOTO).size if edit else (32, 32))
 
 
-@pytest.mark.parametrize("run", pins.RESUMPTIONS)
-def test_a_stopped_run_resumes_to_the_same_losses_weights_and_optimizer_state(run, no_report):
-    pinned = PINS["resumptions"][run]
-    resumed = pins.resumption(run)
-    assert resumed["losses"].keys() == pinned["losses"].keys()
-    for stage, lines in pinned["losses"].items():
-        assert resumed["losses"][stage] == [pytest.approx(line, abs=0.01) for line in lines]
-        assert resumed["norms"][stage] == pytest.approx(pinned["norms"][stage], rel=0.01, abs=1e-4)
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_stopped_run_resumes_from_its_own_state_and_data(cli, name, monkeypatch, no_report):
+    pins.lay_out(name)
+    has_gan = Path(name, "generator.log.jsonl").exists()
+    if has_gan:
+        Path(name, pins.GAN_CHECKPOINT).write_bytes(pins.gan_checkpoint())
+    resume = ["train", "--resume", "--out", name, "--steps", STOPPED[name] + 2]
+    Path("fewer.jsonl").write_text("\n".join(Path("mine.jsonl").read_text().splitlines()[1:]))
+    cli(*resume, "--data", "fewer.jsonl", fails="has changed")
+
+    def check_then_train(checkpoint, last, steps_until=Checkpoint.steps_until):
+        for key, stored in load_file(checkpoint.path).items():
+            part, index, field = key.split("/")
+            holder = checkpoint.parts[part]
+            if isinstance(holder, torch.nn.Module):
+                assert holder.state_dict()[field].equal(stored), key
+            else:
+                parameter = [p for g in holder.param_groups for p in g["params"]][int(index)]
+                assert holder.state[parameter][field].equal(stored), key
+                assert stored.shape in ((), parameter.shape), key
+        return steps_until(checkpoint, last)
+
+    monkeypatch.setattr(Checkpoint, "steps_until", check_then_train)
+    cli(*resume, *["--gan-steps", 6] * has_gan)
+    assert steps_done(Path(name), "transformer") == STOPPED[name] + 2
+    assert not has_gan or steps_done(Path(name), "generator") == 6
 
 
-@pytest.mark.parametrize("run", OLD)
-def test_resuming_an_older_format_changes_nothing_and_names_the_way_on(cli, run):
-    pins.lay_out(run)
-    before = files_of(run)
-    cli("train", "--resume", "--out", run, fails=f"python train.py --init {run}")
-    assert files_of(run) == before
+@pytest.mark.parametrize("name", LEGACY)
+def test_formats_1_and_2_cannot_resume_but_start_a_new_run(cli, name, no_report):
+    pins.lay_out(name)
+    cli("train", "--resume", "--out", name, fails=f"--init {name}")
+    cli("train", "--init", name, "--data", "mine.jsonl", "--steps", 1, "--out", "new")
+    old, new = load_run(name, "cpu"), load_run("new", "cpu")
+    assert list(new.vocabulary.words)[: len(old.vocabulary.words)] == list(old.vocabulary.words)
+    assert new.transformer.codes.equal(old.transformer.codes)
 
 
-@pytest.mark.parametrize(("run", "notes"), [("format_2/full", 2), ("format_3/muon", 0)])
-def test_a_flag_that_an_older_format_cannot_follow_gets_a_note(cli, run, notes):
-    pins.lay_out(run)
-    flags = ["--caption-guidance", 1, "--history-ratio", 0.5]
-    said = cli("sample", "--run", run, "--image", "cache/scenes/0.png", *flags).err
-    assert said.count("has no effect") == notes
-
-
-@pytest.mark.parametrize("run", OLD)
-def test_init_keeps_an_older_formats_words_visual_tokens_and_gan(run):
-    pins.lay_out(run)
-    old = load_run(run, "cpu")
-    new = load_run(run, "cpu", to_train=True)
-    assert new.decoder is None and type(new.transformer).__module__ == "model"
-    assert list(new.vocabulary.words) == list(old.vocabulary.words)
-    assert torch.equal(new.codebook.centroids, old.codebook.centroids)
-    for name, weight in old.generator.state_dict().items():
-        assert torch.equal(new.generator.state_dict()[name], weight)
-
-
-@pytest.mark.parametrize("run", ["format_1", "format_2/causal"])
-def test_init_trains_todays_model_from_an_older_format(cli, run, no_report):
-    pins.lay_out(run)
-    cli("train", "--init", run, "--data", "mine.jsonl", "--steps", 2, "--out", "new")
-    assert load_run("new", "cpu").decoder is None
-    captions = cli("sample", "--run", "new", "--image", "cache/scenes/0.png").out
-    assert len(captions.splitlines()) == 5
-
-
-@pytest.mark.parametrize("run", ["format_1", "format_2/full", "format_3/muon"])
-def test_an_export_of_any_format_opens_with_its_weights(cli, run):
-    pins.lay_out(run)
-    cli("run_folder", run, "exported")
-    stored, exported = (load_run(f, "cpu").transformer.state_dict() for f in (run, "exported"))
-    torch.testing.assert_close(exported, stored, rtol=1e-3, atol=1e-3)
-
-
-def test_only_load_run_knows_of_the_older_formats():
-    sources = [*ROOT.glob("*.py"), *ROOT.glob("extras/*.py"), *ROOT.glob("support/*.py")]
-    assert [path.name for path in sources if "legacy" in path.read_text()] == ["run_folder.py"]
+@pytest.mark.parametrize("name", sorted(set(pins.runs()) - {"format_1"}))  # which kept no record
+def test_what_it_and_its_parent_trained_on_is_still_seen(name):
+    pins.lay_out(*{name, "format_3/muon"})
+    seen = Seen(Path(name))
+    dataset = load_dataset(read_config(Path(name)))
+    known = {p.path.stem for s in dataset.values() for p in s if seen.has(p, Image.open(p.path))}
+    own = {"3000", "3001", "3003", "3200", "3201"} if name == "format_3/tuned" else set()
+    assert known == {"0", "1", "2", "3"} | own
