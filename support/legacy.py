@@ -74,7 +74,8 @@ class Transformer(model.Transformer):
     ) -> None:
         super().__init__(config, len(counts), clusters)
         self.attention = settings.get("attention", "one-way")
-        self.diversity = settings.get("diversity", 0.0)
+        diversity = settings.get("diversity", 0.0)  # what a word loses for each earlier use
+        self.diversity = max(diversity, 0.3) if diversity else 0.0  # with less, captions come twice
         is_word = torch.tensor([token in vocabulary.words for token in vocabulary.tokens])
         self.is_word = nn.Buffer(is_word, persistent=False)
         self.is_rare = nn.Buffer(is_word & (counts < 0.02 * counts.sum()), persistent=False)
