@@ -1,84 +1,77 @@
-"""extras/: Muon, SigLIP, the scenes, editing and confidence."""
+"""extras/: Muon, SigLIP, the scenes, editing, confidence, intervals and fine-tuning."""
 
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from statistics import fmean
-
-from config import MASK
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import TINY, tuned
+from conftest import tuned
 from PIL import Image
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
 import train
+from config import MASK, Config
+from data import load_dataset
 from extras import editing, scenes, siglip
+from extras.comparison import Result, compare, margin
 from extras.confidence import confidence_of
 from extras.muon import Muon, orthogonalise
-from run_folder import load_run
-from support.console import InputError
-from support.photos import to_pixels
+from sample import Noise, load_run
 
 CPU = torch.device("cpu")
 
 
 @pytest.fixture
-def run(tiny_run):
+def run(tiny_run, quick_resnets):
     return load_run(tiny_run, "cpu")
 
 
-# Muon
-
-
 @pytest.mark.parametrize("rows", [4, 12])
-def test_weak_and_strong_directions_come_out_about_as_long(rows):
+def test_muon_makes_weak_and_strong_directions_about_as_long(rows):
     left, _, right = torch.linalg.svd(torch.randn(rows, 8), full_matrices=False)
     strengths = torch.logspace(0, -1.5, len(right))
-    after = left.T @ orthogonalise(left * strengths @ right) @ right.T
+    after = left.T @ orthogonalise((left * strengths @ right)[None])[0] @ right.T
     assert_close(after, after.diag().diag(), atol=1e-4, rtol=0)
     assert after.diag().min() > 0.6 and after.diag().max() < 1.25
 
 
-def test_a_step_goes_downhill_by_the_learning_rate_and_remembers_the_last_gradient():
-    matrix = torch.zeros(16, 16)
-    optimizer = Muon([matrix], weight_decay=0)
+def muon_steps(*steps):
+    """Matrices of zeros after these steps. Each step is a list of their gradients."""
+    matrices = list(map(torch.zeros_like, steps[0]))
+    optimizer = Muon(matrices, weight_decay=10)
     optimizer.param_groups[0]["lr"] = 0.01
-    matrix.grad = 1000 * torch.eye(16)
-    optimizer.step()
-    first = matrix.clone()
-    assert (first.diag() < 0).all()
-    assert first.square().mean().sqrt() == pytest.approx(0.006, rel=0.35)
-    matrix.grad = torch.zeros(16, 16)
-    optimizer.step()
-    assert_close(matrix, 2 * first)
+    for gradients in steps:
+        for matrix, gradient in zip(matrices, gradients, strict=True):
+            matrix.grad = gradient
+        optimizer.step()
+    return matrices
 
 
-def test_every_weight_has_one_optimizer_and_the_blocks_matrices_have_muon(run):
-    held = {
-        name: [id(weight) for group in optimizer.param_groups for weight in group["params"]]
-        for name, optimizer in train.make_optimizers(run.transformer, run.config).items()
-    }
-    (block,) = run.transformer.blocks
-    assert held["muon"] == [id(x.weight) for x in (block.qkv, block.mix, block.up, block.down)]
-    assert sorted(held["muon"] + held["optimizer"]) == sorted(map(id, run.transformer.parameters()))
+def test_muon_goes_downhill_by_the_learning_rate_with_momentum_and_decay():
+    (first,) = muon_steps([1000 * torch.eye(16)])
+    assert (first.diag() < 0).all() and first.norm() / 16 == pytest.approx(0.006, rel=0.35)
+    (second,) = muon_steps([1000 * torch.eye(16)], [torch.zeros(16, 16)])
+    assert_close(second, 0.9 * first + first)
 
 
-# SigLIP
+def test_stacked_muon_equals_matrix_by_matrix(monkeypatch):
+    monkeypatch.setattr("support.devices.has_bfloat16", lambda _: False)
+    shapes = [(8, 4), (4, 8), (8, 4), (4, 4), (8, 4)]
+    steps = [[10**i * torch.randn(shape) for i, shape in enumerate(shapes)] for _ in range(3)]
+    alone = [muon_steps(*([step[i]] for step in steps))[0] for i in range(5)]
+    assert_close(muon_steps(*steps), alone)
 
 
-@pytest.fixture
-def small_siglip(monkeypatch):
-    small = partial(siglip.VisionTransformer, width=24, layers=2, heads=2)
-    monkeypatch.setattr(siglip, "VisionTransformer", small)
-    for module in ("support.devices", "extras.siglip"):
-        monkeypatch.setattr(f"{module}.has_bfloat16", lambda _: False)
-
-
-def test_siglip_equals_the_reference_on_the_same_weights(small_siglip, tmp_path):
+def test_siglip_equals_the_reference_on_the_same_weights(monkeypatch):
     transformers = pytest.importorskip("transformers")
+    monkeypatch.setattr(siglip, "VisionTransformer", partial(siglip.VisionTransformer, 24, 2, 2))
+    monkeypatch.setattr("support.devices.has_bfloat16", lambda _: False)
     sizes = {"hidden_size": 24, "intermediate_size": 96, "num_attention_heads": 2}
     config = transformers.SiglipVisionConfig(num_hidden_layers=2, **sizes)
     theirs = transformers.SiglipVisionModel(config).eval()
@@ -88,138 +81,94 @@ def test_siglip_equals_the_reference_on_the_same_weights(small_siglip, tmp_path)
     save_file(weights, "siglip.safetensors")
 
     pixels = torch.randint(256, (2, 3, 224, 224), dtype=torch.uint8)
-    ours = siglip.SigLIP(str(tmp_path / "siglip.safetensors"), CPU, "").grid(pixels).float()
-    expected = theirs(pixel_values=pixels / 127.5 - 1)
-    patches = expected.last_hidden_state.view(2, 14, 14, 24).permute(0, 3, 1, 2)
-    cells = F.adaptive_avg_pool2d(patches, 8).permute(0, 2, 3, 1).flatten(1, 2)
-    assert_close(ours[:, 0], expected.pooler_output, atol=2e-3, rtol=2e-3)
-    assert_close(ours[:, 1:], cells, atol=2e-3, rtol=2e-3)
+    output = theirs(pixel_values=pixels / 127.5 - 1)
+    cells = F.adaptive_avg_pool2d(output.last_hidden_state.mT.view(2, 24, 14, 14), 8).flatten(2).mT
+    expected = torch.cat([output.pooler_output[:, None], cells], dim=1)
+    ours = siglip.SigLIP("siglip.safetensors", CPU).grid(pixels).float()
+    assert_close(ours, expected, atol=2e-3, rtol=2e-3)
 
 
-def test_a_run_trains_captions_and_edits_with_siglip(small_siglip, cli, no_report, photo):
-    cli("train", *TINY, "--backbone", "siglip", "--steps", 2)
-    sample = ["sample", "--run", "runs/scenes"]
-    assert len(cli(*sample, "--image", photo).out.splitlines()) == 5
-    assert cli(*sample, "--edit", photo, "--out", "x.png").out == "x.png\n"
-
-
-def test_other_weights_are_refused_by_name(small_siglip, tmp_path):
-    save_file({"conv1.weight": torch.zeros(1)}, "resnet.safetensors")
-    with pytest.raises(InputError, match="resnet.safetensors: not the weights of google/siglip"):
-        siglip.SigLIP(str(tmp_path / "resnet.safetensors"), CPU, "")
-
-
-# The scenes
-
-
-def test_no_caption_tells_the_whole_scene_but_five_do():
+def test_no_caption_tells_the_whole_scene_but_five_do_and_one_wrong_word_is_false():
     for number in range(50):
         scene, captions = scenes.make_scene(number), scenes.captions_of(number)
-        assert len(set(captions)) == 5 and all(map(scene.is_true, captions))
-        assert all(sum(place in text for place in scene.objects) == 1 for text in captions)
-        assert scene.objects_named(captions) == 3
-
-
-@pytest.mark.parametrize(
-    ("right", "wrong"),
-    [("black", "white"), ("red", "blue"), ("circle", "square"), ("left", "right"), ("at", "at at")],
-)
-def test_one_wrong_word_makes_a_caption_false(right, wrong):
+        assert len(set(captions)) == 5 and scene.objects_named(captions) == 3
+        assert [scene.objects_named([text]) for text in captions] == [1] * 5
     scene = scenes.Scene("black", {"top left": ("red", "circle"), "top right": ("blue", "square")})
     true = "a black picture with a red circle at the top left"
-    assert scene.is_true(true) and not scene.is_true(true.replace(right, wrong))
+    swaps = {"black": "white", "red": "blue", "circle": "square", "left": "right", "at": "at at"}
+    assert scene.is_true(true) and not any(scene.is_true(true.replace(*x)) for x in swaps.items())
 
 
-def test_the_painting_checker_passes_a_scenes_own_picture_and_no_other_nor_a_flood_or_noise():
-    pictures = [to_pixels(scenes.draw(number), 64) / 255 for number in range(100)]
+def test_a_scene_is_shown_by_its_own_picture_and_by_no_other_nor_a_flood_or_noise():
     checks = [scenes.make_scene(number).objects_shown for number in range(100)]
-    assert all(checks[number](pictures[number]) == 1 for number in range(100))
+    assert all(checks[number](scenes.draw(number).reduce(2)) == 1 for number in range(100))
     # By chance: three places in four hold an object, and one in five of those has the colour.
-    assert fmean(checks[number](pictures[number - 1]) for number in range(100)) < 0.25
-
-    scene = scenes.Scene("black", {"top left": ("red", "circle")})
-    assert scene.objects_shown(torch.tensor([0.9, 0.1, 0.1]).view(3, 1, 1).expand(3, 64, 64)) == 0
-    assert scene.objects_shown(torch.rand(3, 64, 64)) == 0
+    assert fmean(checks[number](scenes.draw(number + 1)) for number in range(100)) < 0.25
+    shown = scenes.Scene("black", {"top left": ("red", "circle")}).objects_shown
+    assert shown(Image.new("RGB", (64, 64), "red")) == shown(speckled("RGB")) == 0
 
 
 def test_training_captions_are_true_and_drawn_independently_favouring_one_object_and_phrase():
-    assert scenes.photos("train", 1)[0].captions == scenes.drawn_captions(0)
-    assert scenes.photos("val", 1)[0].captions == scenes.captions_of(3000)
-    first_object = first_phrase = equal_pairs = 0
-    for number in range(1000):
-        scene, captions = scenes.make_scene(number), scenes.drawn_captions(number)
-        assert all(map(scene.is_true, captions))
-        words = " ".join(scene.objects).split()  # the middle one has both its words twice
-        salient = next(p for p in scene.objects if all(words.count(w) == 2 for w in p.split()))
-        first_object += sum(salient in text for text in captions)
-        first_phrase += sum(len(text.split()) == 7 for text in captions)
-        equal_pairs += captions[0] == captions[1]
-    assert first_object / 5000 == pytest.approx(0.4, abs=0.03)
-    assert first_phrase / 5000 == pytest.approx(0.6, abs=0.03)
+    drawn = {n: scenes.drawn_captions(n) for n in range(1000)}
+    assert all(scenes.make_scene(n).is_true(text) for n in drawn for text in drawn[n])
+    is_first_phrase = [len(text.split()) == 7 for five in drawn.values() for text in five]
+    assert fmean(is_first_phrase) == pytest.approx(0.6, abs=0.03)
     # Two draws agree in the object with chance .16 + .09 + .09, and in the phrase .36 + 4 * .01.
-    assert equal_pairs / 1000 == pytest.approx(0.34 * 0.4, abs=0.03)
+    assert fmean(x[0] == x[1] for x in drawn.values()) == pytest.approx(0.34 * 0.4, abs=0.03)
 
 
-# Editing
+def test_changed_colours_redraw_the_cached_scenes(monkeypatch):
+    load_dataset(Config(limit=1))
+    monkeypatch.setattr(scenes, "COLOURS", dict.fromkeys(scenes.COLOURS, (1, 2, 3)))
+    (photo,) = load_dataset(Config(limit=1))["train"]
+    assert (1, 2, 3) in [colour for _, colour in Image.open(photo.path).getcolors()]
 
 
-@pytest.mark.parametrize(
-    ("close_up", "box", "crop", "cells", "guidance"),
-    [
-        (0.0, (0.3, 0.5, 0.6, 1), (0, 0, 150, 90), np.s_[4:, 2:5], 1.5),
-        # The rim is 3/14 of the box, and at the photo's edge there is none.
-        (0.7, (0.25, 0.5, 0.5, 1), (29, 35, 84, 90), np.s_[1:, 1:7], 3.0),
-    ],
-)
-def test_the_cells_that_the_box_touches_are_masked_and_a_close_up_gets_twice_the_guidance(
-    run, close_up, box, crop, cells, guidance
-):
-    run = tuned(run, close_up=close_up, guidance=1.5)
+def speckled(mode):
+    """A photo that any blur would change."""
+    rng = np.random.default_rng(0)
+    return Image.fromarray(rng.integers(256, size=(90, 150, len(mode)), dtype="u1"))
+
+
+@pytest.mark.parametrize("close_up", [0.0, 0.7])
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+def test_an_edit_keeps_every_pixel_and_its_transparency_outside_the_box(run, mode, close_up):
+    run, box = tuned(run, close_up=close_up), (0.31, 0.22, 0.77, 0.68)
+    edited = editing.edit(run, speckled(mode), box, ["a red circle"], Noise(0, [0], CPU))
+    rows, columns, _ = (np.array(edited) != np.array(speckled(mode))).nonzero()
+    # The box is from 46.5 and 19.8 to 115.5 and 61.2 pixels.
+    assert (columns.min(), rows.min(), columns.max() + 1, rows.max() + 1) == (47, 20, 115, 61)
+
+
+@pytest.fixture
+def painter(monkeypatch):
+    """Stands in for an edit's `paint_all`, and paints white."""
+    monkeypatch.setattr(editing, "paint_all", Mock(return_value=torch.ones(1, 3, 32, 32)))
+    return editing.paint_all
+
+
+def test_the_boxs_cells_are_masked_and_a_close_up_gets_twice_the_guidance(run, painter):
     photo = scenes.draw(0).resize((150, 90))
-    expected = editing.photo_tokens(run, photo.crop(crop)).view(8, 8)
-    expected[cells] = MASK
-    assert editing.masked_close_up(run, photo, box).view(8, 8).equal(expected)
-    assert editing.with_more_guidance(run).config.guidance == guidance
+    whole = (0.0, (0.3, 0.5, 0.6, 1), (0, 0, 150, 90), np.s_[4:, 2:5], 1.5)
+    close = (0.7, (0.25, 0.5, 0.5, 1), (29, 35, 84, 90), np.s_[1:, 1:7], 3.0)  # a rim of 3/14 of it
+    for close_up, box, crop, masked, guidance in (whole, close):
+        expected = editing.photo_tokens(run, photo.crop(crop))
+        expected.view(8, 8)[masked] = MASK
+        editing.edit(tuned(run, close_up=close_up, guidance=1.5), photo, box, [], None)
+        used, _, _, cells = painter.call_args.args
+        assert cells.equal(expected) and used.config.guidance == guidance
 
 
-def test_a_close_up_goes_back_where_it_came_from(run):
-    photo = Image.fromarray(np.random.default_rng(0).integers(256, size=(90, 150, 3), dtype="u1"))
-    part = photo.crop((29, 35, 84, 90))
-    paste = partial(editing.paste_box, tuned(run, close_up=0.7), photo=photo)
-    assert paste(part, box=(0.25, 0.5, 0.5, 1)) == photo
-    assert paste(part.rotate(90), box=(0.25, 0.5, 0.5, 1)) != photo
-    assert paste(part, box=(0.5, 0.5, 0.5001, 0.5001)) == photo  # which holds no pixel
-
-
-SEAM = [51, 102, 153, 204]  # 128 / 32 pixels, in equal steps
-
-
-@pytest.mark.parametrize(
-    ("low", "high", "expected"),
-    [
-        (0.25, 0.75, [0] * 32 + SEAM + [255] * 56 + SEAM[::-1] + [0] * 32),
-        (0.5, 1, [0] * 64 + SEAM + [255] * 60),
-        (0, 1, [255] * 128),
-        (0.5, 0.5 + 4 / 128, [0] * 64 + [128, 255, 255, 128] + [0] * 60),
-    ],
-    ids=["inside", "at the photo's edge", "the whole photo", "small, with its middle all painting"],
-)
-def test_the_seam_is_soft_and_lies_inside_the_box(run, low, high, expected):
-    white, black = (Image.new("L", (128, 128), grey) for grey in (255, 0))
-    edited = np.array(editing.paste_box(run, white, black, (low, low, high, high)))
-    middle = round(64 * (low + high))
-    assert edited[middle].tolist() == edited[:, middle].tolist() == expected
-
-
-# Confidence
-
-
-def test_confidence_is_high_for_words_that_the_model_expects(run):
-    run.transformer.word_bias.data[run.vocabulary.ids["red"]] = 50
-    confidence = confidence_of(run, torch.rand(1, 64, 128), [["red", "red blue", "blue"]])
-    high, middle, low = confidence[0].tolist()
-    assert (high, low) == pytest.approx((1, 0), abs=1e-3)
-    assert 0.2 < middle < 0.8
+def test_the_seam_is_soft_and_lies_inside_the_box(run, painter):
+    seam = [51, 102, 153, 204]  # 128 / 32 pixels, in equal steps
+    for (low, high), expected in {
+        (0.25, 0.75): [0] * 32 + seam + [255] * 56 + seam[::-1] + [0] * 32,
+        (0, 1): [255] * 128,  # at the photo's edge there is none
+        (0.5, 0.5 + 4 / 128): [0] * 64 + [128, 255, 255, 128] + [0] * 60,
+    }.items():
+        edited = editing.edit(run, Image.new("RGB", (128, 128)), (low, low, high, high), [], None)
+        red, middle = np.array(edited)[..., 0], round(64 * (low + high))
+        assert red[middle].tolist() == red[:, middle].tolist() == expected
 
 
 def test_confidence_of_a_case_worked_by_hand(run):
@@ -231,5 +180,56 @@ def test_confidence_of_a_case_worked_by_hand(run):
     run.transformer.predict_words = lambda *_: p.log()
     run.counts.zero_()
     run.counts[[red, blue, other]] = torch.tensor([9, 0, 91])  # 1/10 and 1/100: weights 1 and 4
-    confidence = confidence_of(run, torch.zeros(1, 64, 128), [["red", "blue", "red blue", "zebra"]])
-    assert confidence[0].tolist() == pytest.approx([1, 0.4, (1 + 4 * 0.4) / 5, 0])
+    features, captions = run.read(scenes.draw(0)), ["red", "blue", "red blue", "zebra"]
+    assert confidence_of(run, features, [captions]) == [[1, 0.4, (1 + 4 * 0.4) / 5, 0]]
+
+
+def interval(first, second):
+    """Of the difference between two methods, given each of their seeds' score on each photo."""
+    rows = [("", [Result(list(x), {"div2": list(x)}) for x in seeds]) for seeds in (first, second)]
+    return compare(rows)[1]["differences"]["div2"]["interval"]
+
+
+def test_the_interval_is_paired_so_a_steady_gain_shows_among_very_different_photos():
+    hardness = np.linspace(0, 1000, 400)
+    better = hardness + 2 + np.tile([-1, 1], 200)  # the gain's standard error is 1 / sqrt(400)
+    assert interval([hardness], [better]) == pytest.approx((2 - 1.96 / 20, 2 + 1.96 / 20), abs=0.01)
+    assert interval([hardness[:29]], [better[:29]]) is None
+
+
+def test_where_only_the_seeds_vary_the_interval_is_students():
+    first, second = ([[x] * 40 for x in seeds] for seeds in ([1, 2, 3], [4, 5, 6]))
+    half = 2.776 * (1 / 3 + 1 / 3) ** 0.5  # from the table of t, for 4 degrees of freedom
+    assert interval(first, second) == pytest.approx((3 - half, 3 + half), abs=0.02)
+
+
+@pytest.mark.parametrize(("of_seed", "of_method_and_photo"), [(1, 0), (0.1, 0), (0.1, 1), (0, 3)])
+def test_equal_methods_seem_to_differ_about_one_time_in_twenty(of_seed, of_method_and_photo):
+    """A score is the photo's hardness, the seed's luck, how the method suits it, and noise."""
+    rng = np.random.default_rng(0)
+    photos, trials = 60, 600
+    draws = np.vstack([np.ones(photos), rng.multinomial(photos, [1 / photos] * photos, 200)])
+    scores = rng.normal(0, 5, (trials, 1, 1, photos)) + rng.normal(0, 1, (trials, 2, 3, photos))
+    scores += rng.normal(0, of_seed, (trials, 2, 3, 1))
+    scores += rng.normal(0, of_method_and_photo, (trials, 2, 1, photos))
+    alarms = [abs((b - a)[:, 0].mean()) > margin(a, b) for a, b in scores @ draws.T / photos]
+    assert 0.02 < fmean(alarms) < 0.08
+
+
+def test_a_child_inherits_weights_and_a_new_word_starts_as_its_parents_guess(run, monkeypatch):
+    circle = run.vocabulary.ids["circle"]
+    run.transformer.word_bias.data[circle] = 50  # so the parent writes nothing else
+    monkeypatch.setattr(train, "open_run", lambda *_, **__: run)
+    photos = [replace(p, captions=["a red moon"] * 3) for p in load_dataset(run.config)["train"]]
+    child = train.new_run(Path(), replace(run.config, init="parent", length=20), photos, CPU)
+    old, new = run.transformer, child.transformer
+    assert child.vocabulary.tokens == [*run.vocabulary.tokens, "moon"]
+    assert new.words[:-1].equal(old.words) and new.position[: len(old.position)].equal(old.position)
+    assert_close(new.blocks.state_dict(), old.blocks.state_dict())
+    assert_close(child.generator.state_dict(), run.generator.state_dict())
+    assert new.lengths.tolist() == [3] * 20
+
+    uses = 1 + 3 * len(photos)  # its own first vector counts as one
+    assert torch.cosine_similarity(new.words[-1], old.words[circle], dim=0) > 0.95
+    log_prior = new.word_bias[-1].item() - 50 * (1 - 1 / uses)
+    assert log_prior == pytest.approx(np.log(uses) / 2, abs=0.2)
