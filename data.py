@@ -10,6 +10,7 @@ import hashlib
 import json
 import os
 import random
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -147,10 +148,9 @@ class Examples:
         encoded = [[vocabulary.encode(text) for text in photo.captions] for photo in split]
         self.captions = CaptionSets(whole_captions(encoded, length), length)
         self.prompts = CaptionSets(encoded, length)
-        self.mirrored = torch.arange(len(vocabulary.tokens))  # each word, as said of a mirror image
-        if {"left", "right"} <= vocabulary.ids.keys():
-            left, right = vocabulary.ids["left"], vocabulary.ids["right"]
-            self.mirrored[left], self.mirrored[right] = right, left
+        other = {"left": "right", "right": "left"}  # each word, as it is said of a mirror image
+        swapped = [re.sub(r"\b(left|right)\b", lambda m: other[m[0]], t) for t in vocabulary.tokens]
+        self.mirrored = torch.tensor([vocabulary.ids.get(token, UNK) for token in swapped])
 
     def batch(self, task: str, size: int) -> tuple[Tensor, Tensor]:
         """Grid features to caption, or visual tokens to paint; and the captions, (B, N, L)."""

@@ -83,7 +83,7 @@ def load_run(
     folder = find_run(folder)
     read_saved(folder)
     if steps_done(folder, "transformer") == 0:
-        raise InputError(f"{folder}: stopped before it had learned; go on with train.py --resume")
+        raise InputError(f"{folder}: no trained transformer.safetensors; try train.py --resume")
     run = open_run(folder, devices.choose_device(device), to_train)
     if progress := unfinished(run):
         files.note(progress)
@@ -134,9 +134,12 @@ def steps_done(folder: Path, network: str) -> int | None:
     """None if the folder does not say, as an export of an older format does not."""
     if not (folder / f"{network}.safetensors").exists():
         return 0
-    metadata = read_metadata(folder / f"{network}.safetensors")
-    metadata = metadata or read_metadata(folder / f"{network}.checkpoint.safetensors")
-    return int(metadata["step"]) if "step" in metadata else None
+    for name in (f"{network}.safetensors", f"{network}.checkpoint.safetensors"):
+        if step := read_metadata(folder / name).get("step"):
+            return int(step)
+    # Where no file says, this bias does: it is zero only until the first step.
+    bias = read_tensors(folder / f"{network}.safetensors").get("norm_in.bias", torch.ones(1))
+    return None if bias.any() else 0
 
 
 def unfinished(run: Run) -> str:

@@ -48,7 +48,7 @@ def mask_predict(
         tokens = torch.where(masked, guess, tokens)
         confidence = torch.where(masked, guess_confidence, confidence)
         if step < steps:
-            again = (masks * schedule(step / steps)).long().clamp(min=1)
+            again = (masks * schedule(step / steps)).long().clamp(min=1).minimum(masks)
             rank = confidence.argsort(dim=1, stable=True).argsort(dim=1)  # 0 is least confident
             tokens = tokens.masked_fill(rank < again, MASK)
     return tokens, confidence
@@ -109,6 +109,9 @@ def paint_cells(run: Run, text: Tensor, cells: Tensor, noise: Noise) -> Tensor:
     return cells
 
 
+_ORDER_NOISE = 4.5  # MaskGIT's, on confidence. Without it the plain cells are all unmasked first
+
+
 def predict_cells(
     run: Run, text: Tensor, noise: Noise, cells: Tensor, step: int
 ) -> tuple[Tensor, Tensor]:
@@ -119,8 +122,7 @@ def predict_cells(
         unprompted = run.transformer.predict_cells(cells, text[:, :0])
         logits = logits + config.guidance * (logits - unprompted)
     guess, confidence = choose(logits, cells, config.paint_temperature, noise)
-    # MaskGIT's noise on the order of unmasking, without which the plain cells all come first.
-    scale = 4.5 * config.paint_temperature * (1 - step / config.paint_steps)
+    scale = _ORDER_NOISE * config.paint_temperature * (1 - step / config.paint_steps)
     return guess, confidence + scale * gumbel(noise.draw(torch.rand, CELLS))
 
 

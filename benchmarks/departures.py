@@ -38,6 +38,7 @@ _IN_TRAINING: dict[str, dict] = {
 _IN_DECODING: dict[str, dict] = {
     "slow-start": {"sample.slow_start": sample.linear},
     "sampling": {"paint_temperature": 0.0},
+    "sampled-order": {"sample._ORDER_NOISE": 0},
     "guidance": {"guidance": 0.0},
 }
 

@@ -34,8 +34,9 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        for shape in {matrix.shape for matrix in group["params"]}:  # a stack takes fewer operations
-            matrices = [matrix for matrix in group["params"] if matrix.shape == shape]
+        trained = [matrix for matrix in group["params"] if matrix.grad is not None]
+        for shape in {matrix.shape for matrix in trained}:  # a stack takes fewer operations
+            matrices = [matrix for matrix in trained if matrix.shape == shape]
             updates = []
             for matrix in matrices:
                 momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -64,6 +65,8 @@ class Checkpoint:
         self.step = int(metadata.get("step", 0))
         self.lines = metadata.get("log", "")
         self.recent: dict[str, list[Tensor]] = defaultdict(list)
+        for loss, values in json.loads(metadata.get("recent", "{}")).items():
+            self.recent[loss] = list(torch.tensor(values))
         self.saved_at = time.monotonic()
         if self.step:
             self._restore()
@@ -93,7 +96,7 @@ class Checkpoint:
 
     def log(self, step: int) -> None:
         """A line of each loss's mean since the last line."""
-        means = {name: round(torch.stack(x).mean().item(), 3) for name, x in self.recent.items()}
+        means = {name: round(fmean(map(float, x)), 3) for name, x in self.recent.items()}
         self.recent.clear()
         self.lines += json.dumps({"step": step, **means}) + "\n"
         self.bar.set_postfix(means, refresh=False)
@@ -109,10 +112,11 @@ class Checkpoint:
             for index, group in groups.items():
                 tensors |= {f"{part}/{index}/{key}": value for key, value in group.items()}
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
-            advice = "the last good save is kept; --resume with a lower learning rate"
+            advice = f"--resume --out {self.folder} from its last good save, at a lower rate"
             raise InputError(f"{self.folder}: the {self.name} diverged by step {step}; {advice}")
         if RANK == 0:
-            write_tensors(self.path, tensors, step=str(step), log=self.lines)
+            recent = json.dumps({name: list(map(float, x)) for name, x in self.recent.items()})
+            write_tensors(self.path, tensors, step=str(step), log=self.lines, recent=recent)
         self._save_weights(step)
         self.saved_at = time.monotonic()
 

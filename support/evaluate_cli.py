@@ -55,6 +55,8 @@ def run_command(description: str | None) -> None:
         names = ["scores", "references", *(f"captions-{n + 1}" for n in range(len(columns)))]
         files.refuse_inputs([args.out / f"{name}.jsonl" for name in names], source.datasets)
     chosen = _photos_to_score(methods, source, args)
+    if len(chosen) < 2 and all(column.seeds[0].config.task == "t2i" for column in columns):
+        raise InputError(f"{chosen[0].path}: the Frechet distance needs at least two photos")
     results = evaluate.evaluate(columns, chosen, args.network, args.seed)
 
     records = compare(results, timed=len(columns) > len(methods))
@@ -146,6 +148,9 @@ def _save(
         rows = zip(references, result.captions, result.confidence, strict=False)
         if lines := [row | {"captions": texts, "confidence": x} for row, texts, x in rows]:
             tables[f"captions-{number}"] = lines
+    for path in folder.glob("captions-[1-9].jsonl"):
+        if path.stem not in tables:  # it would pass for one of these results
+            note(f"the earlier {path} is now {files.back_up(path)}")
     for name, lines in tables.items():
         with files.output(folder / f"{name}.jsonl") as file:
             file.writelines(map(files.json_line, lines))

@@ -71,7 +71,7 @@ def as_image(figure: Any) -> Image.Image:
 
 def sheet(rows: Sequence[Sequence], headings: Sequence[str]) -> Image.Image:
     """A table in which each cell is a picture, or a list of lines."""
-    table = [[textwrap.wrap(files.printable(text), 22) for text in headings]]
+    table: list[list] = [[textwrap.wrap(files.printable(text), 22) for text in headings]]
     for cells in rows:
         table.append([cell if isinstance(cell, Image.Image) else _wrapped(cell) for cell in cells])
     sizes = np.array([[_size(cell) for cell in cells] for cells in table]) + 12

@@ -82,14 +82,20 @@ def write(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-@contextmanager
-def output(path: Path) -> Iterator[BinaryIO]:
-    """For --out. A file in the way is renamed to NAME.~1~, NAME.~2~ and so on, as by cp."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    backups = (Path(f"{path}.~{number}~") for number in itertools.count(1))
-    backup = next(name for name in backups if not os.path.lexists(name))
+def back_up(path: Path) -> Path:
+    """Rename a file that holds something to NAME.~1~, NAME.~2~ and so on, as `cp --backup` does."""
+    names = (Path(f"{path}.~{number}~") for number in itertools.count(1))
+    backup = next(name for name in names if not os.path.lexists(name))
     if path.is_file() and path.stat().st_size:
         path.rename(backup)
+    return backup
+
+
+@contextmanager
+def output(path: Path) -> Iterator[BinaryIO]:
+    """For --out, to which no file is lost."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    backup = back_up(path)
     try:
         with open(path, "wb") as file:
             yield file
@@ -102,7 +108,7 @@ def output(path: Path) -> Iterator[BinaryIO]:
 
 def refuse_inputs(outputs: Iterable[Path], inputs: Iterable[str | Path]) -> None:
     read = [path for path in inputs if os.path.exists(path)]
-    for path in filter(Path.exists, outputs):
+    for path in filter(Path.exists, map(Path.resolve, outputs)):
         if any(map(path.samefile, read)):
             raise InputError(f"{path}: --out would replace an input; name another")
 

@@ -53,12 +53,10 @@ def read_weights(source: str) -> dict[str, Tensor]:
             return torch.hub.load_state_dict_from_url(source, check_hash=True, weights_only=True)
     try:
         with reading(source):
-            return (
-                load_file(source)
-                if source.endswith(".safetensors")
-                else torch.load(source, "cpu", weights_only=True)
-            )
-    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError):
+            if source.endswith(".safetensors"):
+                return load_file(source)
+            return {**torch.load(source, "cpu", weights_only=True)}
+    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, TypeError):
         raise InputError(f"{source}: not a file of weights") from None
 
 

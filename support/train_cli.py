@@ -33,7 +33,7 @@ def parse_arguments(description: str | None) -> Namespace:
     add("--out", type=Path, metavar="RUN", help="(default: runs/<dataset>)")
     add("--resume", action="store_true", help="go on with --out, or the newest run")
     add("--preset", choices=PRESETS, help="sizes and steps (default: scenes; with --data, laptop)")
-    add("--random-weights", action="store_true", help="download nothing")
+    add("--random-weights", action="store_true", help="--weights random --bert random: no download")
     add("--compile", action="store_true", help="use torch.compile on the Transformer's blocks")
     for name, setting in flags.SETTINGS.items():
         several = {"nargs": "+", "action": "extend"} if name in ("data", "seed") else {}
@@ -53,7 +53,7 @@ def runs_to_train(args: Namespace, device: torch.device) -> Iterator[_Plan]:
         if given.get(name) and given[name] not in NAMED_WEIGHTS:
             given[name] = os.path.abspath(given[name])
     if args.random_weights:
-        given |= {"weights": "random", "bert": "random"}
+        given = {"weights": "random", "bert": "random"} | given
     plans = _resumed_runs(args, given) if args.resume else _new_runs(args, given)
     _describe(*plans[0], device)
 
@@ -125,43 +125,37 @@ _MAY_CHANGE = {  # while their stage has steps left. The first sets its length
 
 
 def _resumed_runs(args: Namespace, given: dict) -> list[_Plan]:
-    saved = sorted(
-        Path("runs").glob("**/config.json"), key=lambda path: path.parent.stat().st_mtime
-    )
-    of_data = [path for path in saved if _is_of(path.parent, given.get("data"))]
-    if not (args.out or of_data):
-        raise InputError("runs/: no such run to resume; name its folder with --out")
-    folders = run_folder.runs_in(args.out or Path(*of_data[-1].parts[:2]))
+    if args.preset:
+        note("--resume keeps the run's own settings, whatever --preset says")
     plans = []
-    for folder in folders:
+    for folder in run_folder.runs_in(args.out or _newest_run(given.get("data"))):
+        anew = f"train it further with --init {folder} --data PATH"
         if run_folder.read_saved(folder)["format"] < 3:
-            raise InputError(f"{folder}: too old to resume; {_tuning_advice(folder)}")
+            raise InputError(f"{folder}: too old to resume; {anew}")
         before = run_folder.read_config(folder)
         config = flags.with_settings(before, given)
         if args.seed and config.seed not in args.seed:
             _require_kept(folder, before, "seed", args.seed[0])
+        has_begun = (folder / "transformer.safetensors").exists()
+        if has_begun:
+            _require_resumable(folder, before, config, anew)
         dataset = load_dataset(config)
-        if (folder / "transformer.safetensors").exists():
-            _require_resumable(folder, before, config)
-            if run_folder.saved_dataset_digest(folder) not in (
-                "",
-                run_folder.dataset_digest(dataset),
-            ):
-                advice = f"restore it, or {_tuning_advice(folder)}"
-                raise InputError(f"{folder}: a photo, caption or split has changed; {advice}")
+        digest = run_folder.saved_dataset_digest(folder)
+        if has_begun and digest and digest != run_folder.dataset_digest(dataset):
+            raise InputError(f"{folder}: a photo, caption or split has changed; undo it, or {anew}")
         plans.append((folder, config, dataset))
     return plans
 
 
-def _is_of(folder: Path, data: str | None) -> bool:
-    return data is None or run_folder.read_saved(folder)["settings"]["data"] == data
+def _newest_run(data: str | None) -> Path:
+    runs = [path.parent for path in Path("runs").glob("**/config.json")]
+    for run in sorted(runs, key=os.path.getmtime, reverse=True):
+        if data in (None, run_folder.read_saved(run)["settings"]["data"]):
+            return Path(*run.parts[:2])  # with the other seeds
+    raise InputError("runs/: no such run to resume; name its folder with --out")
 
 
-def _tuning_advice(folder: Path) -> str:
-    return f"train it further with --init {folder} --data PATH"
-
-
-def _require_resumable(folder: Path, before: Config, config: Config) -> None:
+def _require_resumable(folder: Path, before: Config, config: Config, anew: str) -> None:
     """A run's settings stay a true record of it, so a flag that would do nothing is refused."""
     changed = [name for name, value in vars(before).items() if getattr(config, name) != value]
     free = ["data", "more_data", "images", "steps", *itertools.chain(*_MAY_CHANGE.values())]
@@ -171,9 +165,11 @@ def _require_resumable(folder: Path, before: Config, config: Config) -> None:
     finished = {}
     for stage, names in _MAY_CHANGE.items():
         done = steps_done(folder, stage)
-        if done != 0 and not (folder / f"{stage}.checkpoint.safetensors").exists():
-            raise InputError(f"{folder}: has no checkpoint to resume; {_tuning_advice(folder)}")
-        if (done or 0) >= config.stages[stage]:
+        if done is None:  # in format 3, a parent's generator, or else an export
+            done = int(stage == "transformer")
+        if done and not (folder / f"{stage}.checkpoint.safetensors").exists():
+            raise InputError(f"{folder}: has no checkpoint to resume; {anew}")
+        if done >= config.stages[stage]:
             limit = "steps" if 0 < config.steps < getattr(config, names[0]) else names[0]
             limit = f"{flags.flag(limit)} {getattr(config, limit)}"
             finished[stage] = f"{folder}: its {stage} has taken {done} steps, and {limit} ends it"
@@ -208,9 +204,8 @@ def report(run: Run, dataset: Dataset) -> None:
     columns = [evaluate.Column("after", [run])]
     if run.config.init and Path(run.config.init, "config.json").exists():
         parent = run_folder.load_run(run.config.init, str(run.device))
-        columns.insert(
-            0, evaluate.Column("before", [evaluate.for_scoring(parent, run.config.data)])
-        )
+        parent = evaluate.for_scoring(parent, run.config.data)
+        columns.insert(0, evaluate.Column("before", [parent]))
     results = evaluate.evaluate(columns, photos)
     kind = "held-out" if held_out else "training"
     print(printable(f"Saved {run.folder}. Its scores on {kind} photos:"))

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from config import CAPTIONS, MASK
+from config import CAPTIONS, MASK, UNK
 from support.files import InputError, note
 
 if TYPE_CHECKING:
@@ -84,7 +84,9 @@ def checked(captions: str | Iterable[str], vocabulary: Vocabulary, length: int) 
 def require_paintable(prompt: Sequence[str], vocabulary: Vocabulary) -> None:
     if not 1 <= len(prompt) <= CAPTIONS:
         raise InputError(f"a painting takes one to {CAPTIONS} captions, not {len(prompt)}")
-    if not any(word in vocabulary.words for text in prompt for word in split(text)):
+    if any("[MASK]" in text for text in prompt):
+        raise InputError("a [MASK] is filled in from a photo, and cannot be painted")
+    if all(token == UNK for text in prompt for token in vocabulary.encode(text)):
         raise InputError(f"this model knows no word of the prompt {' / '.join(prompt)!r}")
 
 
