@@ -1,6 +1,7 @@
 import json
 import os
 import shlex
+import subprocess
 import sys
 from collections import namedtuple
 from contextlib import chdir
@@ -34,6 +35,13 @@ def call(script, *args):
         import_module(script).main()
 
 
+def python(*args, **environment):
+    line = [sys.executable, *map(str, args)]
+    result = subprocess.run(line, env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
 def tuned(run, **settings):
     """The same weights with other settings."""
     return replace(run, config=replace(run.config, **settings))
@@ -52,6 +60,21 @@ def interrupted(function, at, *args):
     always_saving = patch("support.checkpoints._SAVE_SECONDS", -1)
     with always_saving, patch(function, interrupt), pytest.raises(SystemExit, match="130"):
         call("train", *args)
+
+
+def contents(folder="."):
+    return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
+
+
+def dataset(name, numbers, split=None, captions=scenes.captions_of, draw=scenes.draw):
+    """Add these scenes to a folder, as if they were photos."""
+    Path(name).mkdir(exist_ok=True)
+    with open(f"{name}/metadata.jsonl", "a") as file:
+        for number in numbers:
+            draw(number).save(f"{name}/{number}.png")
+            row = {"file_name": f"{number}.png", "text": captions(number)}
+            print(json.dumps(row | ({"split": split} if split else {})), file=file)
+    return name
 
 
 @pytest.fixture
