@@ -31,7 +31,7 @@ from features import ResNet
 from gan import mosaic
 from run_folder import Run, Seen
 from support import figures, files, networks, words
-from support.photos import open_photo, open_photos, to_image, to_pixels
+from support.photos import open_photo, open_photos, to_pixels
 
 
 class Column(NamedTuple):
@@ -110,9 +110,8 @@ def score_captions(run: Run, grids: Tensor, seed: int, result: Result) -> None:
 
 def is_degenerate(caption: str) -> bool:
     """A doubled word, a loop ("a room with a room"), or an ending such as "on a"."""
-    dangling = words.split(
-        "a an the of in on at to with and is are his her their its for from while into"
-    )
+    dangling = {"a", "an", "the", "of", "in", "on", "at", "to", "with", "and", "is", "are"}
+    dangling |= {"his", "her", "their", "its", "for", "from", "while", "into"}
     written = words.split(caption)
     neighbours = list(itertools.pairwise(written))
     doubled = any(first == second for first, second in neighbours)
@@ -126,8 +125,7 @@ def paint_photos(run: Run, photos: list[Photo], count: int, seed: int = 0) -> li
     for first in tqdm(range(0, len(photos), sample.BATCH), "paintings", delay=3, leave=False):
         batch = photos[first : first + sample.BATCH]
         noise = sample.Noise(seed, [photo.digest for photo in batch], run.device)
-        pictures = sample.paint_all(run, [photo.captions[:count] for photo in batch], noise)
-        paintings += map(to_image, pictures)
+        paintings += sample.paint_all(run, [photo.captions[:count] for photo in batch], noise)
     return paintings
 
 
@@ -169,14 +167,15 @@ class FeatureExtractor:
     `network` is "inception" or a file of its weights, or a stand-in: "resnet50" or "random".
     """
 
+    network: torch.nn.Module
+
     def __init__(self, network: str, device: torch.device) -> None:
         names = {"resnet50": "FD-ResNet50", "random": "FD-ResNet50 with random weights"}
         self.name = names.get(network, "FID-Inception")
-        weights = "imagenet" if network == "resnet50" else network
-        module = (
-            ResNet("resnet50", weights) if network in names else networks.fid_inception(weights)
-        )
-        self.network = module.to(device)
+        if network in names:
+            self.network = ResNet("resnet50", network.replace("resnet50", "imagenet")).to(device)
+        else:
+            self.network = networks.fid_inception(network).to(device)
         self.device = device
 
     @torch.inference_mode()

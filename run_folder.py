@@ -55,10 +55,8 @@ class Run:
 
     def require(self, task: str) -> None:
         if self.config.task not in (task, "both"):
-            verb = "caption" if task == "i2t" else "paint"
-            raise InputError(
-                f"{self.folder}: trained with --task {self.config.task}, cannot {verb}"
-            )
+            cannot = "cannot caption" if task == "i2t" else "cannot paint"
+            raise InputError(f"{self.folder}: {cannot}, as it had --task {self.config.task}")
         if task == "t2i" and self.generator is None:
             raise InputError(f"{self.folder}: has no generator yet; go on with train.py --resume")
 
@@ -216,18 +214,17 @@ def read_config(folder: Path) -> Config:
 
 def dataset_digest(dataset: Dataset) -> str:
     """It changes with any photo, caption or split."""
-    rows = []
-    for split, its_photos in dataset.items():
-        rows += [
-            [split, p.digest, files.digest(json.dumps(p.captions).encode())] for p in its_photos
-        ]
-    return files.digest(json.dumps(sorted(rows)).encode())
+    rows = [[s, p.digest, _digest(p.captions)] for s in dataset for p in dataset[s]]
+    return _digest(sorted(rows))
 
 
 def saved_dataset_digest(folder: Path) -> str:
-    if rows := _recorded(folder):
-        return files.digest(json.dumps(sorted(rows)).encode())
-    return read_saved(folder).get("dataset", "")
+    rows = _recorded(folder)
+    return _digest(sorted(rows)) if rows else read_saved(folder).get("dataset", "")
+
+
+def _digest(values: list) -> str:
+    return files.digest(json.dumps(values).encode())
 
 
 def _recorded(folder: Path) -> list[list[str]]:

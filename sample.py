@@ -148,11 +148,12 @@ def gumbel(uniform: Tensor) -> Tensor:
 
 
 @torch.inference_mode()
-def render(run: Run, cells: Tensor, noise: Noise) -> Tensor:
-    """Visual tokens (B, 64) -> pictures (B, 3, S, S), from 0 to 1."""
+def render(run: Run, cells: Tensor, noise: Noise) -> list[Image.Image]:
+    """Visual tokens (B, 64) -> pictures."""
     assert run.generator, "Run.require checks this"
     size = run.config.picture_size
-    return run.generator(cells, noise.draw(torch.randn, 1, size, size)).clamp(0, 1)
+    pictures = run.generator(cells, noise.draw(torch.randn, 1, size, size))
+    return [photos.to_image(picture) for picture in pictures]
 
 
 # ---- The paper ends here. These decoding heuristics help a small model. ----
@@ -281,13 +282,13 @@ def paint(run: Run, captions: str | Sequence[str], *, seed: int = 0) -> Image.Im
     run.require("t2i")
     prompt = words.checked(captions, run.vocabulary, run.config.length)
     words.require_paintable(prompt, run.vocabulary)
-    return photos.to_image(paint_all(run, [prompt], Noise(seed, [0], run.device))[0])
+    return paint_all(run, [prompt], Noise(seed, [0], run.device))[0]
 
 
 def paint_all(
     run: Run, prompts: Sequence[Sequence[str]], noise: Noise, cells: Tensor | None = None
-) -> Tensor:
-    """A picture for each prompt, (B, 3, S, S). Any of `cells` that are not masked stay."""
+) -> list[Image.Image]:
+    """A picture for each prompt. Any of `cells` that are not masked stay."""
     encoded = [[run.vocabulary.encode(text) for text in prompt] for prompt in prompts]
     captions = [pad(ids, run.config.length) for ids in encoded]
     text = pad_sequence(captions, batch_first=True, padding_value=PAD).to(run.device)

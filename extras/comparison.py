@@ -158,9 +158,8 @@ def _as_text(key: str, value: object, sign: str = "") -> str:
 
 def _score_cell(key: str, record: dict) -> str:
     score = _as_text(key, record.get(key, ""))
-    return (
-        f"{score} ± {_as_text(key, record['std'][key])}" if key in record.get("std", ()) else score
-    )
+    std = record.get("std", {}).get(key)
+    return score if std is None else f"{score} ± {_as_text(key, std)}"
 
 
 def _difference_cell(key: str, difference: dict | None) -> str:

@@ -38,7 +38,7 @@ def edit(
     cells.view(GRID, GRID)[rows, columns] = MASK
     if run.config.close_up:  # the prompt has the rim to outvote, or a new colour comes out patchy
         run = replace(run, config=replace(run.config, guidance=2 * run.config.guidance))
-    painting = photos.to_image(paint_all(run, [prompt], noise, cells)[0])
+    [painting] = paint_all(run, [prompt], noise, cells)
 
     alpha = Image.fromarray((255 * down[:, None] * across).round().byte().numpy())
     edited = photo.copy()
@@ -50,9 +50,7 @@ def _along(low: float, high: float, size: int, close_up: float) -> tuple[int, in
     """On one axis: the close-up's first and last pixel, the box's cells, the painting's weight."""
     first, end = math.ceil(low * size), math.floor(high * size)  # the pixels wholly in the box
     if first >= end:
-        raise InputError(
-            "--box holds no whole pixel: LEFT must be below RIGHT, and TOP below BOTTOM"
-        )
+        raise InputError("--box holds no whole pixel; it needs LEFT < RIGHT and TOP < BOTTOM")
     rim = (high - low) * (1 / close_up - 1) / 2 if close_up else math.inf
     start = math.floor(max(0, low - rim) * size)
     stop = math.ceil(min(1, high + rim) * size)

@@ -102,12 +102,9 @@ class SigLIP(nn.Module):
                 self.network = VisionTransformer()
             if weights in NAMED_WEIGHTS:
                 weights = networks.hub_file("google/siglip-base-patch16-224", "model.safetensors")
-            state = {}
-            for name, tensor in networks.read_weights(weights).items():
-                if name.startswith("vision_model."):  # the file also holds the text tower
-                    state[re.sub(r"vision_model.(embeddings.|encoder.)?", "", name)] = (
-                        tensor.float()
-                    )
+            published = networks.read_weights(weights)  # which also holds the text tower
+            prefix = re.compile(r"vision_model\.(embeddings\.|encoder\.)?")
+            state = {prefix.sub("", k): x.float() for k, x in published.items() if prefix.match(k)}
             checkpoints.load_weights(self.network, state, weights, assign=True)
         self.requires_grad_(False).eval().to(device)
         self.device = device

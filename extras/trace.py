@@ -88,11 +88,11 @@ def painting(run: Run, traces: list[Image.Image]) -> Iterator[None]:
     """Around one painting or edit. Adds its passes, and the cells that each word paints."""
     with _recorded(run.transformer, "predict_cells") as seen, _recorded(sample, "render") as drawn:
         yield
-    [(_, final, _, pixels)] = drawn
+    [(_, final, _, [picture])] = drawn
     (start, text, _), *later = (call for call in seen if call[1].numel())  # guidance's have no text
     states = torch.cat([*(cells for cells, _, _ in later), final]).cpu()
     patches = F.pad(run.codebook.patches, (0, 0, 0, 1), value=0.5)  # MASK takes the last, a grey
-    pictures = [photos.to_image(x) for x in (*mosaic(patches, states, 128), pixels[0])]
+    pictures = [*map(photos.to_image, mosaic(patches, states, 128)), picture]
     passes = figures.sheet([pictures], [*(f"step {k + 1}" for k in range(len(states))), "GAN"])
 
     ids = text.new_tensor(list(dict.fromkeys(text[text >= len(SPECIAL)].tolist())))
@@ -102,7 +102,7 @@ def painting(run: Run, traces: list[Image.Image]) -> Iterator[None]:
     p = logits.softmax(1).unflatten(0, (len(texts), -1))  # (1 + words, M, V)
     moved = (p[0] - p[1:]).abs().sum(2) / 2  # the total variation
     maps = p.new_zeros(len(ids), GRID, GRID).masked_scatter(start.view(GRID, GRID) == MASK, moved)
-    traces.append(figures.column([passes, _maps(run, ids, maps, pictures[-1])]))
+    traces.append(figures.column([passes, _maps(run, ids, maps, picture)]))
 
 
 def _maps(run: Run, ids: Tensor, maps: Tensor, picture: Image.Image) -> Image.Image:

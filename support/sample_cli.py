@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from tqdm import tqdm
 
 import sample
@@ -133,9 +133,8 @@ def _sheet(run: Run, records: list[dict], seed: int) -> Image.Image:
         photo = photos.open_photo(record["image"])
         photo.thumbnail((256, 256))
         pairs = zip(record["confidence"], record["captions"], strict=True)
-        rows.append(
-            [photo, [f"{x:.2f}  {text}" for x, text in pairs], [Path(record["image"]).name]]
-        )
+        lines = [f"{number:.2f}  {text}" for number, text in pairs]
+        rows.append([photo, lines, [Path(record["image"]).name]])
     if len(rows) > 1 or run.config.task == "i2t" or not run.generator:
         return figures.sheet(rows, ["photo", "confidence and caption", "file"])
     rows[0][2] = sample.paint(run, records[0]["captions"][:CAPTIONS], seed=seed)
@@ -148,26 +147,21 @@ def _paint(run: Run, args: Namespace, traces: list[Image.Image]) -> Iterator[Ima
     if not args.text:
         photo = photos.open_photo(args.edit)
         cells = editing.photo_tokens(run, photo)
-        image = photos.to_image(
-            sample.render(run, cells, sample.Noise(args.seed, [0], run.device))[0]
-        )
+        [image] = sample.render(run, cells, sample.Noise(args.seed, [0], run.device))
         traces += [trace.of_tokens(run, photo, cells[0], image)] if args.trace else []
         yield from (photo.resize(shape), image.resize(shape))
         return
     words.require_paintable(args.text, run.vocabulary)
     if args.box:
         photo = photos.open_transparent(args.edit)
-        scale = (args.size or max(photo.size)) / max(photo.size)
-        photo = photo.resize(
-            (max(1, round(scale * photo.width)), max(1, round(scale * photo.height)))
-        )
+        photo = ImageOps.contain(photo, shape) if args.size else photo
     for seed in range(args.seed, args.seed + (args.n or 1)):
         noise = sample.Noise(seed, [0], run.device)
         with trace.painting(run, traces) if args.trace else nullcontext():
             if args.box:
                 image = editing.edit(run, photo, args.box, args.text, noise)
             else:
-                image = photos.to_image(sample.paint_all(run, [args.text], noise)[0]).resize(shape)
+                image = sample.paint_all(run, [args.text], noise)[0].resize(shape)
         yield image
 
 
@@ -178,6 +172,6 @@ def _paint_file(run: Run, args: Namespace) -> None:
         words.require_paintable(prompt, run.vocabulary)
     for name, prompt in tqdm(prompts.items(), "paintings", delay=3):
         noise = sample.Noise(args.seed, [name], run.device)  # or equal prompts would be one picture
-        image = photos.to_image(sample.paint_all(run, [prompt], noise)[0])
+        [image] = sample.paint_all(run, [prompt], noise)
         figures.save(image.resize((args.size or image.width,) * 2), args.out / name)
         print(printable(args.out / name))

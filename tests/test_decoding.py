@@ -213,8 +213,8 @@ def test_no_caption_or_painting_depends_on_what_else_is_in_the_batch(run):
     prompts = [["a red circle"], ["a blue square in the top left"] * 5, ["a red circle"]]
     pictures = sample.paint_all(run, prompts, Noise(0, "abc", CPU))
     alone = [sample.paint_all(run, [prompts[i]], Noise(0, "abc"[i], CPU))[0] for i in range(3)]
-    torch.testing.assert_close(list(pictures), alone)
-    assert together[0] != together[1] and not pictures[0].equal(pictures[2])
+    assert np.abs(np.array(pictures, int) - np.array(alone)).max() <= 1  # a level's rounding
+    assert together[0] != together[1] and pictures[0] != pictures[2]
 
 
 def test_a_photo_is_a_path_or_an_image_and_a_seed_is_one_noise_whatever_its_type(run, photo):

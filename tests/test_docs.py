@@ -5,6 +5,8 @@ import inspect
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -42,7 +44,7 @@ def help_of(module, capsys, cli):
 def examples(tiny_run, monkeypatch, no_report):
     """The files that the docs speak of, with the tiny run in the shipped model's place."""
     rows = [f"{number}.jpg,{text}" for number in range(8) for text in scenes.captions_of(number)]
-    for folder in map(Path, ("mine", "flickr8k", "flowers", "everyday", "coco")):
+    for folder in map(Path, ("mine", "flickr8k", "flowers", "everyday", "coco", "coco40k")):
         folder.mkdir()
         for number in range(8):
             scenes.draw(number).save(folder / f"{number}.jpg")
@@ -54,27 +56,45 @@ def examples(tiny_run, monkeypatch, no_report):
     shutil.copy("mine/0.jpg", "x.jpg")
     for run in ("pretrained", "pretrained/baseline", "pretrained/resnet", "pretrained/flowers"):
         shutil.copytree(tiny_run, run)
-    Path("cache/scenes").mkdir(parents=True)
-    scenes.scene_file(scenes.SPLITS["val"][0])
-    monkeypatch.setattr("sample.SHIPPED", tiny_run)
-    monkeypatch.setattr(sample.load_run, "__defaults__", (tiny_run, "cpu"))
+    list(scenes.dataset(limit=1))
+    monkeypatch.setattr("support.sample_cli.SHIPPED", tiny_run)
+    monkeypatch.setattr("support.evaluate_cli.SHIPPED", tiny_run)
+    monkeypatch.setattr(sample.load_run, "__defaults__", (tiny_run, "cpu", False))
 
 
 @each_page
-def test_the_commands_run_at_a_tiny_size(page, examples, cli):
-    small = {"train": [*TINY, "--steps", 2], "metrics": ["--network", "random"]}
-    ran = 0
-    for script, rest in re.findall(
-        r"(?:python|torchrun \S+ \d) (\w+)\.py(.*)", "".join(blocks(page, "bash"))
-    ):
-        arguments, _, output = rest.partition(" > ")
-        printed = cli(script, *shlex.split(arguments, comments=True), *small.get(script, [])).out
-        if output:
-            Path(output).write_text(printed)
-        ran += 1
+def test_the_commands_run_with_their_own_flags_over_tiny_defaults(page, examples, cli):
+    shell = "".join(blocks(page, "bash")).replace("\\\n", " ")
+    commands = re.findall(r"(python|torchrun \S+ \d) (\w+)\.py(.*)", shell)
+    assert len(commands) == len(re.findall(r"^[^#\n]*\w\.py", shell, re.MULTILINE))
+    for program, script, rest in commands:
+        own, _, output = rest.partition(" > ")
+        small = {"train": [*TINY, "--steps", "2"], "metrics": ["--network", "random"]}
+        defaults = [] if "--resume" in own else small.get(script, [])
+        arguments = [*defaults, *shlex.split(own, comments=True)]
+        if program != "python":
+            torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+            subprocess.run([*torchrun, "--standalone", ROOT / "train.py", *arguments], check=True)
+        elif output:
+            Path(output).write_text(cli(script, *arguments).out)
+        else:
+            cli(script, *arguments)
     for code in blocks(page, "python") if page != METHOD else []:  # whose code is quoted
         exec(code, {})
-    assert ran == len(re.findall(r"^[^#\n]*\w\.py", "".join(blocks(page, "bash")), re.MULTILINE))
+
+
+def test_the_kept_exercise_works_as_it_is_written(tiny_run):
+    for name in [*(f"{script}.py" for script in SCRIPTS), "extras", "support"]:
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, name)
+    *_, setting, use = blocks(METHOD, "diff")
+    for path, diff in [(Path("config.py"), setting), (Path("sample.py"), use)]:
+        old, new = ("".join(re.findall(f"(?m)^[ {sign}](.*\n)", diff)) for sign in "-+")
+        assert path.read_text().count(old) == 1
+        path.write_text(path.read_text().replace(old, new))
+    [training, scoring] = blocks(METHOD, "console")[0].replace("$ python", "").splitlines()
+    subprocess.run([sys.executable, *training.split(), *TINY], check=True)
+    table = subprocess.check_output([sys.executable, *scoring.split()], text=True)
+    assert "--schedule cosine" in table and "--schedule linear" in table
 
 
 @each_page
@@ -114,7 +134,7 @@ def test_a_flag_belongs_to_a_command_of_its_own_line_or_else_of_its_section(page
             return flags_in(help_of(command, capsys, cli))
         return flags_in((ROOT / f"{command.replace('.', '/')}.py").read_text(encoding="utf-8"))
 
-    text = page.read_text(encoding="utf-8")
+    text = page.read_text(encoding="utf-8").partition("## An idea of your own")[0]  # adds a flag
     for section in re.split(r"^## ", text, flags=re.MULTILINE):
         command_lines = re.findall(r"(?:\w+\.py|-m benchmarks\.\w+) --[^`\n]*", section)
         for part in [section, *command_lines]:
@@ -150,8 +170,6 @@ def test_the_walk_quotes_the_real_functions():
 
 
 def test_each_exercise_changes_one_real_line():
-    exercises = list(quotations("diff"))
-    assert len(exercises) == 5
-    for block, _, source in exercises:
+    for block, _, source in list(quotations("diff"))[:5]:
         old, _ = (line[1:] for line in block.splitlines())
         assert source.count(old) == 1, old

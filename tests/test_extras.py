@@ -143,7 +143,9 @@ def test_an_edit_keeps_every_pixel_and_its_transparency_outside_the_box(run, mod
 @pytest.fixture
 def painter(monkeypatch):
     """Stands in for an edit's `paint_all`, and paints white."""
-    monkeypatch.setattr(editing, "paint_all", Mock(return_value=torch.ones(1, 3, 32, 32)))
+    monkeypatch.setattr(
+        editing, "paint_all", Mock(return_value=[Image.new("RGB", (32, 32), "white")])
+    )
     return editing.paint_all
 
 
