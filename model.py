@@ -58,13 +58,13 @@ class Transformer(nn.Module):
         """Captioning: an embedded photo and captions (B, N, L) -> the masked words' logits."""
         _, x, words = self.attend(photo, text)
         masked = self.norm_out(x[words == MASK])  # (M, D)
-        return F.linear(masked, self.words, self.word_bias)
+        return F.linear(masked, self.words, self.word_bias).float()
 
     def predict_cells(self, cells: Tensor, text: Tensor) -> Tensor:
         """Painting: visual tokens (B, 64) and captions (B, N, L) -> the masked cells' logits."""
         x, _, _ = self.attend(self.embed_cells(cells), text)
         masked = self.norm_out(x[cells == MASK])  # (M, D)
-        return self.predict_cell(masked)
+        return self.predict_cell(masked).float()
 
     def attend(self, image: Tensor, text: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """What both directions share: image and text go through the blocks as one sequence.
@@ -206,7 +206,7 @@ def captioning_losses(
     caption = text[:, 0]  # (B, L)
     masked = random_mask(caption != PAD, at_least=0.1)  # the length is given; 0.1 is the authors'
     shown = torch.cat([history, caption.masked_fill(masked, MASK)[:, None]], dim=1)
-    logits = model("i2t", features, shown).float()  # (M, V)
+    logits = model("i2t", features, shown)  # (M, V)
     targets = caption[masked]  # (M,)
 
     nll = F.cross_entropy(logits, targets, reduction="none", label_smoothing=config.smoothing)
@@ -234,7 +234,7 @@ def painting_losses(
     prompt = text[:, :count].masked_fill(unprompted, PAD)
 
     masked = random_mask(cells != MASK, skew=_CELL_SKEW)  # the paper's is 1
-    logits = model("t2i", cells.masked_fill(masked, MASK), prompt).float()  # (M, V)
+    logits = model("t2i", cells.masked_fill(masked, MASK), prompt)  # (M, V)
     return {"paint": F.cross_entropy(logits, cells[masked], label_smoothing=config.smoothing)}
 
 

@@ -27,7 +27,7 @@ from torch.nn.utils.rnn import pad_sequence
 from config import CAPTIONS, CELLS, MASK, PAD
 from data import pad
 from run_folder import Run, load_run
-from support import files, photos, words
+from support import devices, files, photos, words
 from support.files import InputError
 
 __all__ = ["InputError", "caption", "load_run", "paint"]
@@ -59,7 +59,7 @@ def linear(progress: float) -> float:
     return 1 - progress
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def write_captions(
     run: Run, features: Tensor, starts: Tensor, given: Tensor, noise: Noise
 ) -> Tensor:
@@ -100,7 +100,7 @@ def predict_words(
     return choose(logits, caption, run.config.caption_temperature, noise)
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def paint_cells(run: Run, text: Tensor, cells: Tensor, noise: Noise) -> Tensor:
     """Fill the masks among a picture's visual tokens, (B, 64), given its captions, (B, N, L)."""
     predict = partial(predict_cells, run, text, noise)
@@ -147,7 +147,7 @@ def gumbel(uniform: Tensor) -> Tensor:
     return -torch.log(-torch.log(uniform.clamp(min=1e-20)))
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def render(run: Run, cells: Tensor, noise: Noise) -> list[Image.Image]:
     """Visual tokens (B, 64) -> pictures."""
     assert run.generator, "Run.require checks this"
@@ -270,7 +270,8 @@ def caption_all(
     keys = features[:, :, :8].argmax(1).tolist()  # they tell photos apart, whatever the rounding
     noise = Noise(seed, keys, run.device)
     history = pad(whole, length).to(run.device)
-    written = write_captions(run, features.to(run.device), masks, history, noise)
+    with devices.decoding_precision(run.device):
+        written = write_captions(run, features.to(run.device), masks, history, noise)
     if templates:
         filled = written[:, masks[:, 0] == MASK].tolist()
         return [words.fill_in(templates, ids, run.vocabulary) for ids in filled]
@@ -293,7 +294,9 @@ def paint_all(
     captions = [pad(ids, run.config.length) for ids in encoded]
     text = pad_sequence(captions, batch_first=True, padding_value=PAD).to(run.device)
     cells = text.new_full((len(text), CELLS), MASK) if cells is None else cells
-    return render(run, paint_cells(run, text, cells, noise), noise)
+    with devices.decoding_precision(run.device):
+        cells = paint_cells(run, text, cells, noise)
+    return render(run, cells, noise)
 
 
 @files.command()

@@ -72,8 +72,8 @@ class VisionTransformer(nn.Module):
     ) -> None:
         super().__init__()
         self.patch_embedding = nn.Conv2d(3, width, _PATCH, stride=_PATCH)
-        # Left to draw its own on the meta device, it would import torch's compiler, for a second.
-        positions = torch.randn((size // _PATCH) ** 2, width)
+        # Drawn on the meta device, this would import torch's compiler, which takes a second.
+        positions = torch.randn((size // _PATCH) ** 2, width, device="cpu")
         self.position_embedding = nn.Embedding.from_pretrained(positions)
         self.layers = nn.ModuleList(_Layer(width, heads) for _ in range(layers))
         self.post_layernorm = nn.LayerNorm(width, _EPSILON)

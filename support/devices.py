@@ -36,6 +36,11 @@ def mixed_precision(device: torch.device) -> torch.autocast:
     return torch.autocast(kind, torch.bfloat16, enabled=has_bfloat16(device))
 
 
+def decoding_precision(device: torch.device) -> AbstractContextManager:
+    """bfloat16 halves a CPU's time. On a GPU its rounding would depend on the rest of the batch."""
+    return mixed_precision(device) if device.type == "cpu" else nullcontext()
+
+
 def photos_at_once(device: torch.device) -> int:
     """For a backbone: enough to fill a GPU, or few enough to stay in a CPU's cache."""
     return 4 if device.type == "cpu" else 64

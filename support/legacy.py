@@ -121,13 +121,13 @@ class Transformer(model.Transformer):
         x = self._attend(parts, allowed)[:, 1 + CELLS :]
         x = x.unflatten(1, (text.shape[1], -1))  # (B, N, 1 + L, D): each caption after its [SEP]
         x = x[:, :, :-1] if self.attention == "causal" else x[:, :, 1:]  # causal predicts the next
-        return F.linear(self.norm_out(x[text == MASK]), self.words, self.word_bias)
+        return F.linear(self.norm_out(x[text == MASK]), self.words, self.word_bias).float()
 
     def predict_cells(self, cells: Tensor, text: Tensor) -> Tensor:
         parts = [*self._embed_captions(text), self.embed_cells(cells)]
         is_present = F.pad((text != PAD).any(2), (0, 1), value=True)
         x = self._attend(parts, self._attention_mask(parts, is_present))[:, -CELLS:]
-        return self.predict_cell(self.norm_out(x[cells == MASK]))
+        return self.predict_cell(self.norm_out(x[cells == MASK])).float()
 
     def _attend(self, parts: list[Tensor], allowed: Tensor) -> Tensor:
         x = self.norm_in(torch.cat(parts, dim=1))  # (B, T, D)

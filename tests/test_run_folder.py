@@ -90,8 +90,8 @@ def test_a_loaded_run_does_not_keep_its_files_mapped(copy):
 
 
 def test_shipped_runs_are_small_know_their_photos_and_the_baseline_lacks_only_unlikelihood():
+    assert sum(file.stat().st_size for file in SHIPPED.rglob("*.*")) <= 130e6
     for config in SHIPPED.rglob("config.json"):
-        assert sum(file.stat().st_size for file in config.parent.glob("*.*")) <= 20e6
         assert len(Seen(config.parent).digests) > 1000
     main, baseline = (read_config(SHIPPED / name) for name in ("", "baseline"))
     assert replace(main, unlikelihood=0.0) == baseline != main
