@@ -213,7 +213,7 @@ def extract(
     own = list(zip(paths, shards, strict=True))[files.RANK :: devices.WORLD_SIZE]
     if missing := [(path, shard) for path, shard in own if not path.exists()]:
         backbone = load_backbone(config, device)
-        for path, shard in tqdm(missing, "features", unit_scale=256, disable=files.RANK > 0):
+        for path, shard in tqdm(missing, "features by 256", disable=files.RANK > 0):
             checkpoints.write_tensors(path, _compute(shard, config, backbone, codebook, device))
     devices.barrier()
 

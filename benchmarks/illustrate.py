@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import skimage.data
-from PIL import Image, ImageDraw
+from PIL import Image
 
 import sample
 from support.figures import column, row, sheet
@@ -17,7 +17,6 @@ _FIVE = ["a flower with large petals", "this flower is purple", "its petals have
 _FIVE += ["a light purple flower with a white center", "it has five round purple petals"]
 _PHOTOS = ["cat", "coffee", "astronaut", "rocket"]  # scikit-image's, which are free to publish
 _PROMPTS = ["a zebra in a field", "a skier in the snow", "a pizza on a plate", "a red bus"]
-_EDITS = [("rocket", (0, 0.7, 1, 1), "a grassy field"), ("coffee", (0.3, 0.1, 0.7, 0.5), "a pizza")]
 _SCENE = "'a red circle in the top left' 'a blue square in the bottom right'"
 _TRAINING = {"scenes": "", "baseline": "--task i2t --transformer-steps 1920 --unlikelihood 0"}
 
@@ -33,7 +32,7 @@ def drawn(line: str, out: str = "x.png", shown: str = "x.png") -> Image.Image:
 
 def painted(prompt: list[str], options: str) -> Image.Image:
     pictures = drawn(f"sample.py --text {shlex.join(prompt)} {options}")
-    return column([sheet([[prompt]], [""]), pictures])
+    return column([pictures, sheet([[prompt]], [""])])
 
 
 def traced(options: str) -> Image.Image:
@@ -42,32 +41,31 @@ def traced(options: str) -> Image.Image:
 
 def flowers() -> Image.Image:
     named = [painted([name], "--run pretrained/flowers") for name in _FLOWERS]
-    described = [painted(_FIVE[:count], "--run pretrained/flowers --n 4") for count in (1, 5)]
-    return column([row(named), *described])
+    described = [painted(_FIVE[:count], "--run pretrained/flowers --n 2") for count in (1, 5)]
+    return column([row(named), row(described)])
 
 
-def captions() -> Image.Image:
-    runs = {name: sample.load_run(name) for name in ("pretrained/baseline", "pretrained")}
-    photos = [Image.open(f"cache/{name}.png") for name in _PHOTOS]
-    rows = [[photo, *(sample.caption(run, photo) for run in runs.values())] for photo in photos]
-    return sheet(rows, ["", *runs])
+def captions(names: list[str], runs: list[str]) -> Image.Image:
+    loaded = list(map(sample.load_run, runs))
+    photos = [Image.open(f"cache/{name}.png") for name in names]
+    rows = [[photo, *(sample.caption(run, photo) for run in loaded)] for photo in photos]
+    return sheet(rows, ["photo", *(f"{run} writes" for run in runs)])
 
 
-def edited(name: str, box: tuple[float, ...], prompt: str) -> Image.Image:
-    photo = Image.open(f"cache/{name}.png")
-    photo.thumbnail((256, 256))
-    corners = [ratio * side for ratio, side in zip(box, 2 * photo.size, strict=True)]
-    ImageDraw.Draw(photo).rectangle(corners, outline="red")
-    options = f"--edit cache/{name}.png --box {' '.join(map(str, box))} --n 3 --size 256"
-    return row([column([sheet([[[name]]], [""]), photo]), painted([prompt], options)])
+def edits() -> Image.Image:
+    daisy = drawn("sample.py --run pretrained/flowers --text 'an oxeye daisy'")
+    daisy.save("cache/daisy.png")
+    options = "--run pretrained/flowers --edit cache/daisy.png --box 0.5 0 1 1 --n 3"
+    return row([daisy, drawn(f"sample.py --text 'this flower has purple petals' {options}")])
 
 
 _EXPERIMENT = "evaluate.py --run runs/baseline runs/scenes --plain --limit 2"
 _FIGURES = {
     "flowers": flowers,
-    "captions": captions,
-    "paintings": lambda: column([painted([text], "--n 8 --size 128") for text in _PROMPTS]),
-    "edits": lambda: column([edited(*edit) for edit in _EDITS]),
+    "coffee": lambda: captions(["coffee"], ["pretrained"]),
+    "captions": lambda: captions(_PHOTOS, ["pretrained/baseline", "pretrained"]),
+    "paintings": lambda: column([painted([text], "--n 8") for text in _PROMPTS]),
+    "edits": edits,
     "experiment": lambda: drawn(_EXPERIMENT, out="", shown="sheet.png"),
     "tokens": lambda: traced("--edit cache/coffee.png"),
     "caption-trace": lambda: traced("--image cache/coffee.png --n 2"),

@@ -33,7 +33,8 @@ def backbone_loop(network: torch.nn.Module, paths: list) -> None:
         network(torch.stack(batch) / 255)
 
 
-@torch.inference_mode()
+@torch.no_grad()
+@devices.decoding_precision(torch.device("cpu"))  # type: ignore[operator]
 def autoregressive(model: Any, features: torch.Tensor, tokens: int) -> None:
     """The same blocks, a word a pass, with a key-value cache. Only its time means anything."""
     x = model.embed_features(features)
@@ -89,7 +90,7 @@ def main() -> None:
     theirs = seconds(21, autoregressive, run.transformer, features, tokens)
     report("five captions at 4 passes", ours, f"their {tokens} tokens, one a pass", theirs)
 
-    examples = train.examples_of(run, dataset[: Config.batch_size], views=1)  # a laptop's batch
+    examples = train.examples_of(run, dataset[: run.config.batch_size], views=1)
     optimizers = train.make_optimizers(run.transformer.train(), run.config)
     with FlopCounterMode(display=False) as counter:
         training_step(run, examples, optimizers)

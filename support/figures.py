@@ -4,6 +4,7 @@ import io
 import json
 import os
 import textwrap
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -65,7 +66,10 @@ def as_image(figure: Any) -> Image.Image:
     for text in figure.findobj(Text):
         text.set_parse_math(False)
         text.get_fontproperties().set_file(font)
-    figure.canvas.draw()
+    with warnings.catch_warnings(record=True) as missing:  # it warns of each character
+        figure.canvas.draw()
+    if missing:
+        files.note_once("the font lacks some of a figure's text; name one in THOUSAND_WORDS_FONT")
     return Image.fromarray(np.asarray(figure.canvas.buffer_rgba())).convert("RGB")
 
 
@@ -74,6 +78,7 @@ def sheet(rows: Sequence[Sequence], headings: Sequence[str]) -> Image.Image:
     table: list[list] = [[textwrap.wrap(files.printable(text), 22) for text in headings]]
     for cells in rows:
         table.append([cell if isinstance(cell, Image.Image) else _wrapped(cell) for cell in cells])
+    table = table if any(headings) else table[1:]
     sizes = np.array([[_size(cell) for cell in cells] for cells in table]) + 12
     lefts = np.cumsum([6, *sizes[..., 0].max(0)])
     tops = np.cumsum([6, *sizes[..., 1].max(1)])

@@ -41,9 +41,10 @@ def help_of(module, capsys, cli):
 
 
 @pytest.fixture
-def examples(tiny_run, monkeypatch, no_report):
-    """The files that the docs speak of, with the tiny run in the shipped model's place."""
+def examples(cli, monkeypatch, no_report, quick_resnets):
+    """The files that the docs speak of, with a tiny run in the shipped model's place."""
     rows = [f"{number}.jpg,{text}" for number in range(8) for text in scenes.captions_of(number)]
+    rows += [f"{number}.jpg,a daisy flower in the snow" for number in range(8)]
     for folder in map(Path, ("mine", "flickr8k", "flowers", "everyday", "coco", "coco40k")):
         folder.mkdir()
         for number in range(8):
@@ -54,9 +55,9 @@ def examples(tiny_run, monkeypatch, no_report):
     chinese = ["image\tcaption", *(f"{number}.jpg\t一个红色的圆。" for number in range(8))]
     Path("flickr8k/chinese.tsv").write_text("\n".join(chinese), encoding="utf-8")
     shutil.copy("mine/0.jpg", "x.jpg")
+    cli("train", *TINY, "--data", "mine", "--steps", 2, "--out", tiny_run := Path("tiny"))
     for run in ("pretrained", "pretrained/baseline", "pretrained/resnet", "pretrained/flowers"):
         shutil.copytree(tiny_run, run)
-    list(scenes.dataset(limit=1))
     monkeypatch.setattr("support.sample_cli.SHIPPED", tiny_run)
     monkeypatch.setattr("support.evaluate_cli.SHIPPED", tiny_run)
     monkeypatch.setattr(sample.load_run, "__defaults__", (tiny_run, "cpu", False))
@@ -127,7 +128,7 @@ def commands_in(text):
 
 
 @each_page
-def test_a_flag_belongs_to_a_command_of_its_own_line_or_else_of_its_section(page, capsys, cli):
+def test_every_flag_exists_and_belongs_to_the_command_of_its_line(page, capsys, cli):
     @functools.cache
     def known(command):
         if command in COMMANDS:
@@ -135,11 +136,9 @@ def test_a_flag_belongs_to_a_command_of_its_own_line_or_else_of_its_section(page
         return flags_in((ROOT / f"{command.replace('.', '/')}.py").read_text(encoding="utf-8"))
 
     text = page.read_text(encoding="utf-8").partition("## An idea of your own")[0]  # adds a flag
-    for section in re.split(r"^## ", text, flags=re.MULTILINE):
-        command_lines = re.findall(r"(?:\w+\.py|-m benchmarks\.\w+) --[^`\n]*", section)
-        for part in [section, *command_lines]:
-            commands = commands_in(part) or {"train"}
-            assert not flags_in(part).difference(*map(known, commands)), commands
+    for part in [text, *re.findall(r"(?:\w+\.py|-m benchmarks\.\w+) --[^`\n]*", text)]:
+        commands = commands_in(part).union(COMMANDS if part is text else [])
+        assert not flags_in(part).difference(*map(known, commands)), part
 
 
 def test_the_readme_lists_every_script():

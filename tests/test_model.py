@@ -199,7 +199,7 @@ def test_painting_predicts_three_cells_in_four_from_no_caption_up_to_the_most(mo
 def test_label_smoothing_gives_that_ratio_of_the_target_to_all_tokens():
     def sure(task, image, text):
         masks = int((image == MASK).sum() + (text == MASK).sum())
-        return 100 * (torch.arange(WORDS) == 5).expand(masks, -1)
+        return 100.0 * (torch.arange(WORDS) == 5).expand(masks, -1)
 
     case = (sure, torch.full((1, CELLS), 5), captions([5, 5]), replace(CONFIG, smoothing=0.2))
     losses = [captioning_losses(*case)["caption"].item(), painting_losses(*case)["paint"].item()]
