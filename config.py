@@ -216,7 +216,7 @@ PRESETS = {
         guidance=1.0,
     ),
     "flowers-cpu": _FLOWERS_CPU,
-    "pretrained": Config(
+    "everyday": Config(
         backbone="siglip",
         clusters=2048,
         words=5000,
