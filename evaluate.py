@@ -52,10 +52,10 @@ def evaluate(
         real = extractor.features((open_photo(photo.path) for photo in photos), size)
 
     grids: dict[tuple, Tensor] = {}  # by backbone
-    results = {}
-    for run in runs:
+
+    def measure(run: Run) -> Result:
         config = run.config
-        result = results[id(run)] = Result(photos)
+        result = Result(photos)
         if config.task != "t2i":
             backbone = (config.backbone, config.weights, config.side)
             if backbone not in grids:
@@ -64,7 +64,9 @@ def evaluate(
             score_captions(run, grids[backbone], seed, result)
         if painters and config.task != "i2t":
             score_paintings(run, extractor, real, size, seed, result)
-    return [(name, [results[id(run)] for run in seeds]) for name, seeds in columns]
+        return result
+
+    return [(name, [measure(run) for run in seeds]) for name, seeds in columns]
 
 
 def for_scoring(run: Run, data: str, task: str | None = None) -> Run:
