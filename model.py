@@ -130,7 +130,7 @@ class Block(nn.Module):
         self.mix = nn.Linear(width, width)
         self.up = nn.Linear(width, 4 * width)
         self.down = nn.Linear(4 * width, width)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout_rate = config.dropout
         self.nearness = RelativePositionBias(config.heads)  # not in the paper; its name on disk
 
     def forward(self, x: Tensor, attention_mask: Tensor) -> Tensor:
@@ -146,6 +146,10 @@ class Block(nn.Module):
 
         hidden = F.gelu(self.up(self.norm2(x)))
         return x + self.dropout(self.down(hidden))
+
+    def dropout(self, x: Tensor) -> Tensor:
+        """A batch shares one mask. On a CPU, one for each photo would take a seventh of a step."""
+        return x * F.dropout(torch.ones_like(x[0]), self.dropout_rate, self.training)
 
 
 def join(text: Tensor) -> tuple[Tensor, Tensor, Tensor]:
