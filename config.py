@@ -80,7 +80,7 @@ class Config:
 
     # Decoding. Every setting from here down is a flag of sample.py and evaluate.py too.
     caption_steps: int = _setting(8, "mask-predict steps for a caption", low=1)
-    history_ratio: float = _setting(0.25, "ratio of them that sample, and see history", high=1)
+    history_ratio: float = _setting(0.25, "ratio that see history; at 0, nor does training", high=1)
     caption_temperature: float = _setting(1.2, "randomness of captions; 0 is the arg-max", high=100)
     paint_steps: int = _setting(8, "mask-predict steps for a picture", low=1)
     paint_temperature: float = _setting(1.2, "randomness of painting; 0 is the arg-max", high=100)

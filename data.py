@@ -20,6 +20,7 @@ from pathlib import Path
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from config import CAPTIONS, PAD, SPECIAL, UNK, Config
 from extras import scenes
@@ -77,7 +78,7 @@ class Vocabulary:
         self.words = dict.fromkeys(known)  # each once, in order
         self.tokens = [*SPECIAL, *self.words]
         self.ids = {token: index for index, token in enumerate(self.tokens)}
-        self.is_written = torch.arange(len(self.tokens)) >= len(SPECIAL)  # by a decoder
+        self.is_written = torch.arange(len(self.tokens)) >= len(SPECIAL)  # special tokens never are
 
     def extended(self, captions: Iterable[str], most: int) -> "Vocabulary":
         """This vocabulary and the `most` commonest words of `captions`. Old ones keep their ids."""
@@ -108,26 +109,8 @@ def pad(captions: list[list[int]], length: int) -> Tensor:
     return torch.tensor(padded, dtype=torch.long).view(-1, length)
 
 
-class CaptionSets:
-    """Every photo's captions as token ids, in one table: first photo 0's, then photo 1's, ..."""
-
-    def __init__(self, encoded: list[list[list[int]]], length: int) -> None:
-        self.table = pad([ids for captions in encoded for ids in captions], length)
-        self.counts = torch.tensor([len(captions) for captions in encoded])
-        self.first = self.counts.cumsum(0) - self.counts
-
-    def shuffled(self, index: Tensor) -> Tensor:
-        """Up to five captions of each photo in a new order, then padding: (B, N, L)."""
-        counts = self.counts[index, None]
-        noise = torch.rand(len(index), int(counts.max()))
-        is_missing = torch.arange(noise.shape[1]) >= counts
-        order = (noise + is_missing).argsort(dim=1)[:, :CAPTIONS]  # the missing go last
-        text = self.table[self.first[index, None] + order % counts]
-        return text.masked_fill((order >= counts)[..., None], PAD)
-
-
 def whole_captions(encoded: list[list[list[int]]], length: int) -> list[list[list[int]]]:
-    """A cut caption teaches fragments, so it is left out, unless that would leave under half."""
+    """Drop captions over `length`, since cut ones teach fragments. If most are, keep all."""
     whole = [[ids for ids in captions if len(ids) <= length] for captions in encoded]
     return whole if 2 * sum(map(len, whole)) >= sum(map(len, encoded)) else encoded
 
@@ -146,22 +129,22 @@ class Examples:
         self.photos = split
         self.cached = cached
         encoded = [[vocabulary.encode(text) for text in photo.captions] for photo in split]
-        self.captions = CaptionSets(whole_captions(encoded, length), length)
-        self.prompts = CaptionSets(encoded, length)
-        other = {"left": "right", "right": "left"}  # each word, as it is said of a mirror image
+        sets = {"i2t": whole_captions(encoded, length), "t2i": encoded}
+        self.captions = {task: [pad(each, length) for each in sets[task]] for task in sets}
+        # To caption, a photo is drawn by its number of captions, or a lone one is learned by heart.
+        counts = torch.tensor([len(each) for each in sets["i2t"]]).float()
+        self.odds = {"i2t": counts, "t2i": torch.ones_like(counts)}
+        other = {"left": "right", "right": "left"}  # these change places in a mirrored photo
         swapped = [re.sub(r"\b(left|right)\b", lambda m: other[m[0]], t) for t in vocabulary.tokens]
         self.mirrored = torch.tensor([vocabulary.ids.get(token, UNK) for token in swapped])
 
     def batch(self, task: str, size: int) -> tuple[Tensor, Tensor]:
-        """Grid features to caption, or visual tokens to paint; and the captions, (B, N, L)."""
-        if task == "i2t":  # in proportion to its captions, or a lone one would be learned by heart
-            index = self.captions.counts.float().multinomial(size, replacement=True)
-            image, view = self._views("features", index)
-            text = self.captions.shuffled(index)
-        else:
-            index = torch.randint(len(self.photos), (size,))
-            image, view = self._views("cells", index)
-            text = self.prompts.shuffled(index)
+        """Grid features to caption, or visual tokens to paint; and shuffled captions, (B, N, L)."""
+        index = self.odds[task].multinomial(size, replacement=True)
+        image, view = self._views("features" if task == "i2t" else "cells", index)
+        sets = [self.captions[task][i] for i in index.tolist()]
+        shuffled = [captions[torch.randperm(len(captions))[:CAPTIONS]] for captions in sets]
+        text = pad_sequence(shuffled, batch_first=True, padding_value=PAD)
         return image, torch.where(view[:, None, None] % 2 == 1, self.mirrored[text], text)
 
     def gan_batch(self, size: int, side: int) -> tuple[Tensor, Tensor]:
@@ -198,17 +181,17 @@ def hold_out(dataset: list[Photo]) -> Dataset:
         pool = splits[source]
         draws = [_uniform(lacking + names[photo.digest]) for photo in pool]
         distinct = sorted(set(draws))
-        fewest = min(2, len(distinct) // 3)  # a distance between sets needs two of each
-        if lacking == "test":  # it takes 30 photos to tell two runs apart, if a fifth is so many
+        fewest = min(2, len(distinct) // 3)  # FID needs at least two photos
+        if lacking == "test":  # it takes 30 photos to compare runs, but spare at most a fifth
             fewest = max(fewest, min(30, len(distinct) // 5))
-        cut = max([ratio, *distinct[:fewest]])
+        cut = max([ratio, *distinct[:fewest]])  # a small dataset raises the threshold
         splits[lacking] = [photo for photo, draw in zip(pool, draws, strict=True) if draw <= cut]
         splits[source] = [photo for photo, draw in zip(pool, draws, strict=True) if draw > cut]
     return splits
 
 
 def _hashed_names(dataset: list[Photo]) -> dict[str, str]:
-    """By digest, the shortest file name among copies. If most repeat, the folder counts too."""
+    """The name to hash, by digest: copies share one. If most names repeat, it is the path."""
     uses = Counter(photo.path.name for photo in dataset)
     most_repeat = 2 * sum(count for count in uses.values() if count > 1) > len(dataset)
     names = [(photo.name if most_repeat else photo.path.name, photo.digest) for photo in dataset]
@@ -223,7 +206,7 @@ def _uniform(label: str) -> float:
 
 def join(several: list[Dataset], limit: int = 0) -> Dataset:
     """Up to `limit` photos of each split of each. A photo is held out if any copy of it is."""
-    splits = datasets.SPLITS
+    splits = datasets.SPLITS  # "test" comes last, so it wins
     split_of = {p.digest: split for split in splits for each in several for p in each[split]}
     joined: Dataset = {}
     for split in splits:

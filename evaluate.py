@@ -11,7 +11,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +25,7 @@ from config import CAPTIONS
 from data import Examples, Photo
 from extras.comparison import Result
 from extras.confidence import confidence_of
-from extras.scenes import make_scene
+from extras.scenes import Scene
 from features import ResNet
 from gan import mosaic
 from run_folder import Run, Seen
@@ -34,48 +33,23 @@ from support import figures, files, networks, words
 from support.photos import open_photo, open_photos, to_pixels
 
 
-class Column(NamedTuple):
-    name: str
-    seeds: list[Run]
-
-
 def evaluate(
-    columns: list[Column], photos: list[Photo], network: str | None = None, seed: int = 0
-) -> list[tuple[str, list[Result]]]:
-    """Each run captions and paints the same photos, and meets them at the same size."""
-    runs = [run for column in columns for run in column.seeds]
-    painters = [run for run in runs if run.config.task != "i2t" and len(photos) > 1]
-    if painters:
-        default = "random" if runs[0].config.weights == "random" else "resnet50"
-        extractor = FeatureExtractor(network or default, runs[0].device)
-        size = max(run.config.picture_size for run in painters)  # or blur would be rewarded
-        real = extractor.features((open_photo(photo.path) for photo in photos), size)
-
+    columns: dict[str, list[Run]], photos: list[Photo], network: str | None = None, seed: int = 0
+) -> dict[str, list[Result]]:
+    """A column is a method's seeds. Each of those runs captions and paints the same photos."""
+    results = {name: [Result(photos) for _ in runs] for name, runs in columns.items()}
+    pairs = [pair for name in columns for pair in zip(columns[name], results[name], strict=True)]
     grids: dict[tuple, Tensor] = {}  # by backbone
-
-    def measure(run: Run) -> Result:
-        config = run.config
-        result = Result(photos)
-        if config.task != "t2i":
-            backbone = (config.backbone, config.weights, config.side)
-            if backbone not in grids:
-                paths = tqdm([photo.path for photo in photos], "features", delay=3, leave=False)
-                grids[backbone] = torch.cat([run.read(open_photo(path)).cpu() for path in paths])
-            score_captions(run, grids[backbone], seed, result)
-        if painters and config.task != "i2t":
-            score_paintings(run, extractor, real, size, seed, result)
-        return result
-
-    return [(name, [measure(run) for run in seeds]) for name, seeds in columns]
-
-
-def for_scoring(run: Run, data: str, task: str | None = None) -> Run:
-    """The run as it is scored on this data: in the direction asked for, or in all that it has."""
-    if task:
-        run.require(task)
-    has = run.config.task if run.generator else "i2t"
-    run.require("t2i" if has == "t2i" else "i2t")
-    return replace(run, config=replace(run.config, data=data, task=task or has))
+    for run, result in (pair for pair in pairs if pair[0].config.task != "t2i"):
+        backbone = (run.config.backbone, run.config.weights, run.config.side)
+        if backbone not in grids:
+            paths = tqdm([photo.path for photo in photos], "features", delay=3, leave=False)
+            grids[backbone] = torch.cat([run.read(open_photo(path)).cpu() for path in paths])
+        score_captions(run, grids[backbone], seed, result)
+    painters = [(run, result) for run, result in pairs if run.config.task != "i2t"]
+    if painters and len(photos) > 1:
+        score_paintings(painters, photos, network, seed)
+    return results
 
 
 def unseen(photos: list[Photo], seen: Seen, limit: int = 0) -> list[Photo]:
@@ -99,11 +73,8 @@ def score_captions(run: Run, grids: Tensor, seed: int, result: Result) -> None:
     scores = metrics.score_captions(result.captions, [photo.captions for photo in result.photos])
     if run.config.data:
         scores["flawed"] = [100 * fmean(map(is_degenerate, five)) for five in result.captions]
-        both = np.array([np.mean(result.confidence, axis=1), scores["cider_avg"]])
-        if both.std(1).all():  # what never varies has no correlation
-            result.overall["confidence_r"] = float(np.corrcoef(both)[0, 1])
     else:
-        scenes = [make_scene(int(photo.name)) for photo in result.photos]
+        scenes = [Scene(int(photo.name)) for photo in result.photos]
         pairs = list(zip(scenes, result.captions, strict=True))
         scores["true_captions"] = [100 * fmean(map(scene.is_true, five)) for scene, five in pairs]
         scores["objects_named"] = [scene.objects_named(five) for scene, five in pairs]
@@ -132,25 +103,29 @@ def paint_photos(run: Run, photos: list[Photo], count: int, seed: int = 0) -> li
 
 
 def score_paintings(
-    run: Run, extractor: "FeatureExtractor", real: Tensor, size: int, seed: int, result: Result
+    painters: list[tuple[Run, Result]], photos: list[Photo], network: str | None, seed: int
 ) -> None:
     """The paper's comparison: from one caption, and from five if the photos have several."""
-    photos = result.photos
-    has_several = any(len(photo.captions) > 1 for photo in photos)
-    for count in (1, CAPTIONS) if has_several else (1,):
+    first, _ = painters[0]
+    default = "random" if first.config.weights == "random" else "resnet50"
+    extractor = FeatureExtractor(network or default, first.device)
+    size = max(run.config.picture_size for run, _ in painters)  # or blur would be rewarded
+    real = extractor.features((open_photo(photo.path) for photo in photos), size)
+    counts = (1, CAPTIONS) if any(len(photo.captions) > 1 for photo in photos) else (1,)
+    for (run, result), count in itertools.product(painters, counts):
         began = time.perf_counter()
         paintings = result.paintings[count] = paint_photos(run, photos, count, seed)
         result.overall["paint_seconds"] = (time.perf_counter() - began) / len(photos)
         painted = extractor.features(paintings, size)
         result.features[f"fid_{count}"] = (real, painted)
         result.overall[f"fid_{count}"] = metrics.frechet_distance(real, painted)
+        result.overall["network"] = extractor.name
         if run.config.data:
             result.per_photo[f"nearer_{count}"] = pairwise_retrieval(painted, real).tolist()
         else:
-            scenes = [make_scene(int(photo.name)) for photo in photos]
+            scenes = [Scene(int(photo.name)) for photo in photos]
             pairs = zip(scenes, paintings, strict=True)
             result.per_photo[f"objects_{count}"] = [100 * s.objects_shown(p) for s, p in pairs]
-    result.overall["network"] = extractor.name
 
 
 def pairwise_retrieval(painted: Tensor, real: Tensor) -> Tensor:
@@ -198,11 +173,11 @@ class FeatureExtractor:
         return 2 * F.interpolate(x, 299, mode="bilinear") - 1  # as pytorch-fid: no antialiasing
 
 
-def sheet(results: list[tuple[str, Result]]) -> Image.Image:
+def sheet(results: dict[str, Result], photos: list[Photo]) -> Image.Image:
     """The first dozen photos, with each run's captions and then each run's paintings."""
-    columns: dict[str, list] = {"photo": [open_photo(p.path) for p in results[0][1].photos[:12]]}
-    columns |= {f"{name} writes": result.captions for name, result in results if result.captions}
-    for name, result in results:
+    columns: dict[str, list] = {"photo": [open_photo(photo.path) for photo in photos[:12]]}
+    columns |= {f"{name} writes": each.captions for name, each in results.items() if each.captions}
+    for name, result in results.items():
         columns |= {f"{name} paints from {n}": each for n, each in result.paintings.items()}
     return figures.sheet(list(zip(*columns.values(), strict=False)), list(columns))
 
@@ -217,7 +192,7 @@ def draw_progress(run: Run, val: Examples) -> None:
         before_gan = lambda cells, noise: mosaic(patches, cells, noise.shape[-1])  # noqa: E731
         painter = replace(run, generator=run.generator or before_gan)  # type: ignore[arg-type]
         result.paintings[CAPTIONS] = paint_photos(painter, result.photos, CAPTIONS)
-    panels = [sheet([("it", result)]), figures.curves({"training": [run.folder]})]
+    panels = [sheet({"it": result}, result.photos), figures.curves({"training": [run.folder]})]
     path = Path(run.folder, "figure.png")
     files.write(path, figures.encode(figures.column(panels), path))
 

@@ -8,6 +8,7 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -15,13 +16,12 @@ import torch.nn.functional as F
 from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torch.utils.data import default_collate
 from tqdm import tqdm
 
 from config import CELLS, GRID, PATCH, Config
 from data import Photo, view_of
-from extras.siglip import SigLIP
+from extras.siglip import SigLIP, load_siglip
 from model import coarser
 from support import checkpoints, devices, files, networks, photos
 
@@ -34,8 +34,7 @@ class ResNet(nn.Module):
 
     def __init__(self, name: str, weights: str, depth: int = 4) -> None:
         super().__init__()
-        body = networks.faster_rcnn_body(name, weights)
-        _fold_batch_norms(body)
+        body = networks.fold_batch_norms(networks.faster_rcnn_body(name, weights))
         self.stem = nn.Sequential(body["conv1"], body["relu"], body["maxpool"])
         self.stages = nn.ModuleList(body[f"layer{number + 1}"] for number in range(depth))
         self.mean = nn.Buffer(torch.tensor([0.485, 0.456, 0.406])[:, None, None])  # of ImageNet
@@ -59,22 +58,12 @@ class ResNet(nn.Module):
         return last_stage.flatten(2).mT.half()
 
 
-def _fold_batch_norms(resnet: nn.Module) -> None:
-    """A frozen batch norm is a fixed scale and shift. In its convolution, it costs nothing."""
-    for module in list(resnet.modules()):
-        children = list(module.named_children())
-        for (conv_name, conv), (norm_name, norm) in zip(children, children[1:], strict=False):
-            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-                setattr(module, conv_name, fuse_conv_bn_eval(conv, norm))
-                setattr(module, norm_name, nn.Identity())
-
-
 Backbone = ResNet | SigLIP
 
 
 def load_backbone(config: Config, device: torch.device) -> Backbone:
     if config.backbone == "siglip":  # not in the paper
-        return SigLIP(config.weights, device)
+        return load_siglip(config.weights, device)
     depth = {64: 2, 128: 3, 256: 4}[config.photo_size]  # the stage whose output is 8 x 8
     return ResNet(config.backbone, config.weights, depth).to(device)
 
@@ -85,7 +74,7 @@ def kmeans(points: Tensor, clusters: int, iterations: int = 20) -> Tensor:
     for _ in tqdm(range(iterations), "k-means"):
         ids, distances = nearest(points, centroids)
         centroids, sizes = _means(points, ids, clusters)
-        empty = sizes == 0  # an empty cluster starts again at a point that is served worst
+        empty = sizes == 0  # an empty cluster starts again at a point far from its centroid
         centroids[empty] = points[distances.topk(int(empty.sum())).indices]
     return centroids
 
@@ -131,12 +120,12 @@ class Codebook:
     centroids: Tensor  # (K, F + 3 * PATCH * PATCH)
     pixel_scale: Tensor  # what pixels are multiplied by before they join
     patches: Tensor  # (K, 3 * PATCH * PATCH), the mean look of each cluster
-    colour_scale: Tensor = torch.tensor(1.0)  # and what their colour is, apart from brightness
+    colour_scale: Tensor = torch.tensor(1.0)  # and what their saturation is multiplied by
 
     @staticmethod
     def fit(grids: Tensor, patches: Tensor, config: Config, device: torch.device) -> "Codebook":
         """Cluster the cells of some photos, given their features and their `cell_pixels`."""
-        drawn = torch.randperm(len(grids) * CELLS)[: 64 * config.clusters]  # for a steady mean
+        drawn = torch.randperm(len(grids) * CELLS)[: 64 * config.clusters]  # enough for each mean
         features = grids[:, -CELLS:].flatten(0, 1)[drawn].float()
         patches = patches.flatten(0, 1)[drawn]
         colour_scale = torch.tensor(config.colour_weight).sqrt()
@@ -146,7 +135,7 @@ class Codebook:
         scale = (config.pixel_weight * features.var(0).sum() / pixel_variance).sqrt()
         points = torch.cat([features, scale * saturated], dim=1).to(device)
 
-        clusters = min(config.clusters, len(points) // 4)  # or a token would be one photo's cell
+        clusters = min(config.clusters, len(points) // 4)  # at least four cells for each
         centroids = kmeans(points, clusters)
         ids, _ = nearest(points, centroids)
         patches, sizes = _means(patches, ids.cpu(), clusters)
@@ -186,14 +175,17 @@ def sample_cells(
     """The grid features and `cell_pixels` of `count` photos, drawn at random."""
     backbone = load_backbone(config, device)
     paths = [split[index].path for index in torch.randperm(len(split))[:count].tolist()]
-    pixels = [photos.to_pixels(image, config.side) for _, image in photos.open_photos(paths)]
-    if not pixels:
+    opened = photos.open_photos(tqdm(paths, "first features"))
+    pixels = (photos.to_pixels(image, config.side) for _, image in opened)
+    grids, patches = [], []
+    while batch := list(islice(pixels, devices.photos_at_once(device))):
+        grids.append(backbone.grid(torch.stack(batch)).cpu())
+        patches.append(cell_pixels(torch.stack(batch)))
+    if not grids:
         raise files.InputError(f"{config.data}: no readable photo is in the training split")
-    batches = torch.stack(pixels).split(devices.photos_at_once(device))
-    grids = torch.cat([backbone.grid(batch).cpu() for batch in tqdm(batches, "first features")])
-    if not grids.isfinite().all():
+    if not all(grid.isfinite().all() for grid in grids):
         raise files.InputError(f"{config.weights}: gives features that are not finite")
-    return grids, torch.cat([cell_pixels(batch) for batch in batches])
+    return torch.cat(grids), torch.cat(patches)
 
 
 def extract(
@@ -201,7 +193,7 @@ def extract(
 ) -> tuple[list[Photo], dict[str, list[Tensor]]]:
     """The readable photos, and what training needs of each, mapped from files in cache/.
 
-    A file is named after its photos' bytes and all that shapes its content, so it serves no other.
+    A file's name is a hash of its photos and settings, so a stale one is never read.
     """
     shards = [split[start : start + 256] for start in range(0, len(split), 256)]
     settings = [config.backbone, config.side, config.views, config.seen_cells, config.picture_size]
@@ -225,6 +217,8 @@ def extract(
         readable += [shard[index] for index in tensors.pop("readable").tolist()]
         for name, tensor in tensors.items():
             cached[name] += tensor.unbind()
+    if skipped := {photo.path for photo in split} - {photo.path for photo in readable}:
+        files.note(f"skipped {len(skipped)} photos that cannot be read, such as {min(skipped)}")
     return readable, cached
 
 
@@ -250,10 +244,10 @@ def _compute(
 
 def _open(config: Config, photo: Photo) -> tuple[Tensor, Tensor, Tensor] | None:
     """The views that the backbone reads, the picture that the GAN rebuilds, and a thumbnail."""
-    for _, image in photos.open_photos([photo.path]):
+    for _, image in photos.open_photos([photo.path]):  # once, or never if it is unreadable
         views = [view_of(photo, image, view, config.side) for view in range(config.views)]
-        side = config.picture_size * (5 if config.views > 2 else 4) // 4  # so that crops are sharp
-        picture = photos.to_pixels(image, side).permute(1, 2, 0)
+        margin = 1.25 if config.views > 2 else 1  # so that a crop of 80% is still sharp
+        picture = photos.to_pixels(image, int(margin * config.picture_size)).permute(1, 2, 0)
         return torch.stack(views), picture, thumbnail(image)
     return None
 

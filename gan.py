@@ -79,7 +79,7 @@ class UpBlock(nn.Module):
         shortcut = _resize(self.skip(x), size)
         h = self.spade2(h, layout)
         x = shortcut + self.conv2(h)
-        return x, 0.2 * self.to_rgb(x)  # about a pixel's standard deviation, since x's is about 1
+        return x, 0.2 * self.to_rgb(x)  # x has a standard deviation near 1, and pixels near 0.2
 
 
 class Spade(nn.Module):
@@ -116,7 +116,7 @@ class Discriminator(nn.Module):
         )
         self.read = _conv(sum(stages[1:]), width, kernel=1)
         self.last = _conv(width, width)
-        self.judge = _conv(width, 1)  # the head that tells real from fake, by its name on disk
+        self.judge = _conv(width, 1)  # the head that tells real from fake; runs store this name
         self.classify = nn.Linear(width, clusters)
         # Not in the paper: a head for each ResNet stage too (Sauer et al. 2021). Averaged down to
         # 8x8, a stage has lost the textures that give a painting away.
@@ -142,7 +142,7 @@ class Discriminator(nn.Module):
         token_logits = self.classify(x.permute(0, 2, 3, 1).flatten(0, 2))
         for head, stage in zip(self.judges, stages, strict=True):
             normalised = F.layer_norm(stage.movedim(1, 3), stage.shape[1:2]).movedim(3, 1)
-            logits = head(normalised)[:, 0]  # with its one channel, Apple's GPU pools it wrongly
+            logits = head(normalised)[:, 0]  # Apple's GPU pools a lone channel wrongly
             realness.append(F.adaptive_avg_pool2d(logits, GRID))
         return torch.stack(realness, dim=1), token_logits, hidden
 
@@ -228,7 +228,7 @@ def mosaic(patches: Tensor, cells: Tensor, size: int) -> Tensor:
 
 
 def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Module:
-    """Spectral norm limits how much a layer can stretch its input, which steadies the contest."""
+    """Spectral norm limits how much a layer can stretch its input, which stabilises training."""
     return spectral_norm(nn.Conv2d(inputs, outputs, kernel, stride, padding=(kernel - 1) // 2))
 
 

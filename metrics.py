@@ -65,7 +65,7 @@ def _inverse_document_frequency(references: list[list[Counter[_Gram]]]) -> dict[
     photos_with = Counter(gram for photo in references for gram in set().union(*photo))
     log_photos = math.log(len(references))
     idf = {gram: log_photos - math.log(count) for gram, count in photos_with.items()}
-    return defaultdict(lambda: log_photos, idf)  # one that no reference uses is as rare as can be
+    return defaultdict(lambda: log_photos, idf)  # an unseen n-gram counts as if one photo had it
 
 
 def _tf_idf(counts: Counter[_Gram], idf: dict[_Gram, float]) -> dict[_Gram, float]:

@@ -25,7 +25,7 @@ class Transformer(nn.Module):
         width = config.width
         self.feature_dropout = config.feature_dropout
         self.side = math.isqrt(config.seen_cells)  # of the grid that captioning reads
-        self.lengths = nn.Buffer(torch.arange(config.length, 0, -1))  # to write at, the best first
+        self.lengths = nn.Buffer(torch.arange(config.length, 0, -1))  # of captions, best first
 
         # What a token is ...
         self.words = nn.Parameter(torch.randn(tokens, width) / width**0.5)
@@ -95,8 +95,8 @@ class Transformer(nn.Module):
 
     def embed_features(self, features: Tensor) -> Tensor:
         """Grid features (B, 64, F) -> (B, seen cells, D)."""
-        x = self.standardise(coarser(features.float(), self.side))  # neither is in the paper
-        # Nor is this: few photos are learned by heart unless channels drop out, in all cells.
+        # Not in the paper: a coarser grid, standardising, and dropout of whole channels.
+        x = self.standardise(coarser(features.float(), self.side))
         x = x * F.dropout(torch.ones_like(x[:, :1]), self.feature_dropout, self.training)
         x = F.normalize(self.read_feature(x), dim=2)
         positions = self.grid_positions(self.side)
@@ -114,7 +114,7 @@ class Transformer(nn.Module):
         width = self.words.shape[1]
         self.words[:] = pca(embeddings, width) / width**0.5
         self.codes[:] = pca(centroids, width) / width**0.5
-        self.predict_cell.weight[:] = self.codes  # so that like tokens get like logits
+        self.predict_cell.weight[:] = self.codes  # so that similar tokens get similar logits
 
 
 class Block(nn.Module):
@@ -131,7 +131,7 @@ class Block(nn.Module):
         self.up = nn.Linear(width, 4 * width)
         self.down = nn.Linear(4 * width, width)
         self.dropout_rate = config.dropout
-        self.nearness = RelativePositionBias(config.heads)  # not in the paper; its name on disk
+        self.nearness = RelativePositionBias(config.heads)  # not in the paper; runs store this name
 
     def forward(self, x: Tensor, attention_mask: Tensor) -> Tensor:
         """`attention_mask` is -inf at the tokens that none may look at."""
@@ -194,7 +194,7 @@ def unlikelihood(logits: Tensor, used: Tensor, counted: Tensor) -> Tensor:
     return -(counted * torch.log(1 - p + 1e-6)).sum() / max(1, len(p))
 
 
-_NO_HISTORY = 0.5  # of the steps train a first caption, which costs least
+_NO_HISTORY = 0.5  # the ratio of steps that train a first caption, which are the cheapest
 
 
 def captioning_losses(
@@ -208,7 +208,7 @@ def captioning_losses(
     earlier = 0 if is_first else int(torch.randint(1, CAPTIONS, ()))
     history = text[:, 1 : 1 + earlier]
     caption = text[:, 0]  # (B, L)
-    masked = random_mask(caption != PAD, at_least=0.1)  # the length is given; 0.1 is the authors'
+    masked = random_mask(caption != PAD, at_least=0.1)  # as the authors do; never the padding
     shown = torch.cat([history, caption.masked_fill(masked, MASK)[:, None]], dim=1)
     logits = model("i2t", features, shown)  # (M, V)
     targets = caption[masked]  # (M,)
@@ -217,14 +217,14 @@ def captioning_losses(
     is_known = targets != UNK
     losses = {"caption": (nll * is_known).sum() / is_known.sum().clamp(min=1)}
     if config.unlikelihood:  # a masked word's negatives are all the words that it can see
-        photo, _ = masked.nonzero(as_tuple=True)  # of each masked word
+        photo, _ = masked.nonzero(as_tuple=True)  # each masked word's row in the batch
         used = shown.flatten(1)[photo].clamp(min=PAD)  # (M, any)
         counted = (used >= len(SPECIAL)) & (used != targets[:, None])
         losses["unlikelihood"] = config.unlikelihood * unlikelihood(logits, used, counted)
     return losses
 
 
-_UNPROMPTED = 0.1  # of the paintings are trained with no caption, which guidance needs
+_UNPROMPTED = 0.1  # the ratio of paintings that train with no caption, which guidance needs
 _CELL_SKEW = 3.0  # a cell whose neighbours show is guessed without the text, and teaches little
 
 
@@ -256,7 +256,7 @@ def caption_sums(x: Tensor, words: Tensor, segment: Tensor) -> Tensor:
 
 
 class RelativePositionBias(nn.Module):
-    """What each head adds to the score of the token so far away (Raffel et al. 2020).
+    """A learned bias on attention scores, by head and distance (Raffel et al. 2020).
 
     From positions alone, it takes long to learn which word is next, or which cell is above.
     """
@@ -266,7 +266,7 @@ class RelativePositionBias(nn.Module):
 
     def __init__(self, heads: int) -> None:
         super().__init__()
-        self.liking = nn.Parameter(torch.zeros(heads, 2 * self.reach + 1))  # its name on disk
+        self.liking = nn.Parameter(torch.zeros(heads, 2 * self.reach + 1))  # runs store this name
 
     def forward(self, tokens: int) -> Tensor:
         """(heads, T, T)."""
@@ -284,7 +284,7 @@ class Standardise(nn.Module):
     def __init__(self, *shape: int) -> None:
         super().__init__()
         self.mean = nn.Buffer(torch.zeros(shape))
-        self.spread = nn.Buffer(torch.ones(shape))  # its name on disk
+        self.spread = nn.Buffer(torch.ones(shape))  # runs store this name
 
     def fit(self, features: Tensor) -> None:
         std, self.mean[:] = torch.std_mean(features, dim=0, correction=0)
@@ -295,7 +295,7 @@ class Standardise(nn.Module):
 
 
 def coarser(features: Tensor, side: int) -> Tensor:
-    """Average a square grid of cells down to side x side. A token before them stays as it is."""
+    """Average a square grid of cells down to side x side. SigLIP's pooled token is kept."""
     given = math.isqrt(features.shape[1])
     pooled, cells = features.tensor_split([-(given**2)], dim=1)
     grid = cells.mT.unflatten(2, (given, given))  # (B, F, given, given)

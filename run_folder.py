@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -167,10 +168,9 @@ def _read_json(path: Path) -> Any:
 def read_saved(folder: Path) -> dict:
     path = folder / "config.json"
     if not path.is_file():
-        inside = [
-            f"; name one of its runs, such as {run}" for run in runs_in(folder) if run != folder
-        ]
-        raise InputError(f"{folder}: not a run, as it has no config.json{''.join(inside[:1])}")
+        first = runs_in(folder)[0]
+        advice = f"; name one of its runs, such as {first}" if first != folder else ""
+        raise InputError(f"{folder}: not a run, as it has no config.json{advice}")
     saved = _read_json(path)
     if not isinstance(saved, dict) or "settings" not in saved:
         raise InputError(f"{path}: not the settings of a run")
@@ -256,7 +256,9 @@ class Seen:
             self.digests.update(_number(row[1]) for row in _recorded(folder) if row[0] == "train")
             parent = read_saved(folder)["settings"].get("init")
             if parent and Path(parent).resolve() != folder.resolve():
-                self._read(Path(parent))
+                self._read(find_run(parent))
+        else:
+            files.note_once(f"{folder}: a parent that is gone, so its photos may pass for unseen")
 
     def add(self, photo: Photo, small: Tensor) -> None:
         self.digests.add(_number(photo.digest))
@@ -268,7 +270,7 @@ class Seen:
         if {_number(photo.digest), _of_captions(photo.captions)} & self.digests:
             return True
         rows = [row for c in photo.captions for row in self.thumbnails.get(_of_captions([c]), ())]
-        known = torch.tensor([list(row) for row in rows]).view(-1, 1, 3, 4, 4)
+        known = torch.tensor(np.frombuffer(b"".join(rows), np.uint8)).view(-1, 1, 3, 4, 4)
         own = thumbnail(image).int()
         distances = (known - torch.stack([own, own.flip(2)])).abs().amax((2, 3, 4))
         return bool((distances <= 8).any())  # levels. Copies lie within that, and others past 20

@@ -18,6 +18,7 @@ import os
 import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 
 import torch
 from PIL import Image
@@ -65,8 +66,8 @@ def write_captions(
 ) -> Tensor:
     """Caption i is written given the photo and captions 1 ... i - 1: (B, 64, F) -> (B, n, L).
 
-    `starts` (n, C, L) has C length candidates for each, which are written side by side, each in a
-    row of the batch. `given` (any, L) are captions that exist already.
+    `starts` (n, C, L) are each caption's masks, and `given` (any, L) are captions that exist.
+    In the paper C is 1. We try C lengths side by side: row b * C + c is photo b at length c.
     """
     config = run.config
     candidates = starts.shape[1]
@@ -75,7 +76,7 @@ def write_captions(
     for masks in starts.repeat(1, len(features), 1):
         predict: Predict = partial(predict_words, run, photo, history=captions, noise=noise)
         if config.history_ratio < 1:
-            predict = finish_alone(predict, run, is_first=not captions)  # not in the paper
+            predict = early_history(predict, run, is_first=not captions)  # not in the paper
         if not config.plain:
             predict = remask_conflicts(predict, config.caption_steps)  # nor is this
         written, log_p = mask_predict(predict, masks, config.caption_steps, linear)
@@ -109,7 +110,7 @@ def paint_cells(run: Run, text: Tensor, cells: Tensor, noise: Noise) -> Tensor:
     return cells
 
 
-_ORDER_NOISE = 4.5  # MaskGIT's, on confidence. Without it the plain cells are all unmasked first
+_ORDER_NOISE = 4.5  # MaskGIT's, on the order of unmasking. Without it, flat background comes first
 
 
 def predict_cells(
@@ -160,7 +161,7 @@ def render(run: Run, cells: Tensor, noise: Noise) -> list[Image.Image]:
 
 
 def likeliest(written: Tensor, log_p: Tensor, candidates: int, avoided: list[Tensor]) -> Tensor:
-    """Each photo's length candidate of the best mean log p that is new, in all its rows: (B, L)."""
+    """Each photo's candidate of highest mean log p that is no repeat, copied to all its rows."""
     was_masked = log_p < math.inf
     score = log_p.where(was_masked, 0).sum(1) / was_masked.sum(1)
     for earlier in avoided:
@@ -171,10 +172,10 @@ def likeliest(written: Tensor, log_p: Tensor, candidates: int, avoided: list[Ten
 
 
 _REPETITION_PENALTY = 4.0  # in logits: only a word that the model is sure of comes twice
-_COMMON = 0.01  # words that make up more of all text than this, such as "a", come as they like
+_COMMON = 0.01  # words that make up more of all text than this, such as "a", are not penalised
 
 
-def finish_alone(predict: Predict, run: Run, is_first: bool) -> Predict:
+def early_history(predict: Predict, run: Run, is_first: bool) -> Predict:
     """Only the early steps decide how a caption will differ, so they alone see the history.
 
     The others mend its grammar, by the arg-max, and with a repetition penalty against "a cup and a
@@ -186,7 +187,7 @@ def finish_alone(predict: Predict, run: Run, is_first: bool) -> Predict:
     def wrapped(caption: Tensor, step: int) -> tuple[Tensor, Tensor]:
         if step <= early_steps:
             return predict(caption, step)
-        row, _ = (caption == MASK).nonzero(as_tuple=True)  # of each mask
+        row, _ = (caption == MASK).nonzero(as_tuple=True)  # each mask's row in the batch
         is_used = penalty.new_zeros(len(row), len(penalty)).scatter(1, caption[row].clamp(PAD), 1)
         return predict(caption, step, history=[], noise=None, bias=-penalty * is_used)
 
@@ -194,9 +195,10 @@ def finish_alone(predict: Predict, run: Run, is_first: bool) -> Predict:
 
 
 def remask_conflicts(predict: Predict, steps: int) -> Predict:
-    """The guesses of one pass do not know of each other, so of two that may conflict, one waits.
+    """The guesses of one pass do not know of each other, and two may conflict.
 
     Those are neighbours ("a the"), and masks with the same guess ("white and white").
+    The less confident one is masked again.
     """
 
     def wrapped(caption: Tensor, step: int) -> tuple[Tensor, Tensor]:
@@ -207,8 +209,8 @@ def remask_conflicts(predict: Predict, steps: int) -> Predict:
         is_same = guess[:, :, None] == guess[:, None]  # (B, L, L)
         rank = confidence.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
         is_surer = masked[:, None] & (rank[:, None] < rank[:, :, None])
-        waits = (is_surer & (is_beside | is_same)).any(2) & (step < steps)
-        return guess.masked_fill(waits, MASK), confidence.masked_fill(waits, -math.inf)
+        again = (is_surer & (is_beside | is_same)).any(2) & (step < steps)
+        return guess.masked_fill(again, MASK), confidence.masked_fill(again, -math.inf)
 
     return wrapped
 
@@ -229,7 +231,7 @@ class Noise:
         return torch.stack([random(shape, generator=g, device=g.device) for g in self.generators])
 
     def at(self, masked: Tensor, size: int) -> Tensor:
-        """Uniform, (M, size). Every place draws, so a changed prompt keeps much of a layout."""
+        """Uniform, (M, size). Unmasked places draw too, so the seed fixes each one's noise."""
         uniform = self.draw(torch.rand, masked.numel() // len(self.generators), size)
         return uniform.view(*masked.shape, size)[masked]
 
@@ -264,10 +266,10 @@ def caption_all(
     # The paper's model predicts its padding. Ours is given a length, so it tries three.
     candidates = [[MASK] * length for length in run.transformer.lengths[:3].tolist()]
     starts = [[words.encode_masks(text, run.vocabulary)] for text in templates] or [candidates] * n
-    length = min(run.config.length, max(map(len, sum(starts, whole))))
+    length = min(run.config.length, max(map(len, chain(whole, *starts))))
     masks = torch.stack([pad(start, length) for start in starts]).to(run.device)
 
-    keys = features[:, :, :8].argmax(1).tolist()  # they tell photos apart, whatever the rounding
+    keys = features[:, :, :8].argmax(1).tolist()  # a seed for each photo, which rounding spares
     noise = Noise(seed, keys, run.device)
     history = pad(whole, length).to(run.device)
     with devices.decoding_precision(run.device):

@@ -32,7 +32,7 @@ from support.checkpoints import Checkpoint, step_seed
 def train_transformer(run: Run, train: Examples, val: Examples) -> None:
     config = run.config
     model = run.transformer
-    network = devices.parallel(model, some_idle=True)  # each direction has weights of its own
+    network = devices.parallel(model, some_idle=True)  # the other direction's weights
     optimizers = make_optimizers(model, config)
     checkpoint = Checkpoint(run.folder, "transformer", {"transformer": model, **optimizers})
     steps = config.stages["transformer"]
@@ -41,10 +41,9 @@ def train_transformer(run: Run, train: Examples, val: Examples) -> None:
         torch.manual_seed(step_seed(config.seed, step))
         model.train()
         task = task_at(step, config)
-        for part in range(1, config.accumulate + 1):
-            with devices.gradient_sync(network, now=part == config.accumulate):
-                losses = batch_losses(run, network, task, train, config.batch_size)
-                (total(losses) / config.accumulate).backward()
+        for _ in range(config.accumulate):
+            losses = batch_losses(run, network, task, train, config.batch_size)
+            (total(losses) / config.accumulate).backward()
             checkpoint.record(losses)
 
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # as the authors do
@@ -55,10 +54,10 @@ def train_transformer(run: Run, train: Examples, val: Examples) -> None:
         model.zero_grad()
 
         model.eval()
-        validates = _is_one_of(10, step, steps) and bool(val.photos)
+        validates = _is_due(step, steps, times=10) and bool(val.photos)
         if validates:
             checkpoint.record(validation_losses(run, val))
-        if validates or _is_one_of(100, step, steps):
+        if validates or _is_due(step, steps, times=100):
             checkpoint.log(step)
         if validates or step == steps or checkpoint.is_due():
             checkpoint.save(step)
@@ -70,7 +69,7 @@ def task_at(step: int, config: Config) -> str:
     """The directions take turns. In the paper, every second step paints."""
     if config.task != "both":
         return config.task
-    paints = step // config.paint_every > (step - 1) // config.paint_every
+    paints = step // config.paint_every > (step - 1) // config.paint_every  # once in so many
     return "t2i" if paints else "i2t"
 
 
@@ -131,8 +130,8 @@ def validation_losses(run: Run, val: Examples, batches: int = 4) -> dict[str, Te
     return means
 
 
-def _is_one_of(times: int, step: int, steps: int) -> bool:
-    """Whether to do now what is done so many `times` in a stage, at least ten steps apart."""
+def _is_due(step: int, steps: int, times: int) -> bool:
+    """True so many `times` in a stage, at least ten steps apart, and at its last step."""
     return step % max(10, steps // times) == 0 or step == steps
 
 
@@ -185,8 +184,8 @@ def train_gan(run: Run, train: Examples, val: Examples) -> None:
             d_adam.step()
             checkpoint.record(losses)
 
-        draws = _is_one_of(10, step, steps)
-        if _is_one_of(100, step, steps):
+        draws = _is_due(step, steps, times=10)
+        if _is_due(step, steps, times=100):
             checkpoint.log(step)
         if draws or checkpoint.is_due():
             checkpoint.save(step)
@@ -196,7 +195,7 @@ def train_gan(run: Run, train: Examples, val: Examples) -> None:
 
 def update_ema(ema: nn.Module, model: nn.Module, step: int) -> None:
     """An average over about 500 steps, or early on, over the last twentieth of the steps so far."""
-    rate = max(1 / 500, 20 / (step + 19))
+    rate = max(1 / 500, 20 / (step + 19))  # 1 at the first step
     for old, new in zip(ema.state_dict().values(), model.state_dict().values(), strict=True):
         old.lerp_(new, rate)
 
@@ -208,7 +207,7 @@ def new_run(folder: Path, config: Config, photos: list[Photo], device: torch.dev
     """Both vocabularies, and an untrained Transformer. With --init, they grow from that run's."""
     parent = open_run(Path(config.init), device, to_train=True) if config.init else None
     torch.manual_seed(0)  # so that runs of all seeds share their visual tokens, and the cache
-    count = 200 if parent else max(200, 2 * config.clusters)  # enough for each feature's mean
+    count = 200 if parent else max(200, 2 * config.clusters)  # to cluster and to standardise
     grids, patches = features.sample_cells(photos, count, config, device)
     codebook = parent.codebook if parent else features.Codebook.fit(grids, patches, config, device)
 
@@ -218,7 +217,7 @@ def new_run(folder: Path, config: Config, photos: list[Photo], device: torch.dev
     model = Transformer(config, len(vocabulary.tokens), len(codebook.centroids))
     model.start_from(vocabulary.embeddings(config.bert), codebook.centroids)
 
-    # It need not learn what can be counted: features' means, captions' lengths, common words.
+    # Set from the data's statistics: features' means, captions' lengths, and the words' bias.
     encoded = [vocabulary.encode(caption) for caption in captions]
     counts = torch.tensor(list(itertools.chain(*encoded))).bincount(minlength=len(model.words))
     run = Run(folder, config, device, vocabulary, counts, codebook, model, generator=None)
@@ -234,14 +233,14 @@ def new_run(folder: Path, config: Config, photos: list[Photo], device: torch.dev
 def likely_lengths(captions: list[list[int]], longest: int) -> Tensor:
     """The lengths to write at: only those that many captions have, and rather short than long.
 
-    A mask to spare is filled with a guess, so each word more costs about five true captions in 100.
+    Every mask must be filled, so longer captions invent more: each word costs 5% of true ones.
     """
     lengths = sorted(min(len(ids), longest) for ids in captions if ids)
     short = lengths[len(lengths) // 5]
     counts = Counter(lengths)
     usual = [length for length in counts if counts[length] >= len(lengths) / 100]
     ranked = sorted(usual, key=lambda length: (abs(length - short), -counts[length]))
-    return torch.tensor((ranked * longest)[:longest])
+    return torch.tensor((ranked * longest)[:longest])  # repeated, to fill the model's buffer
 
 
 def examples_of(run: Run, photos: list[Photo], views: int) -> Examples:
@@ -260,7 +259,8 @@ def prepare(
     devices.barrier()
     run = open_run(folder, device)
     train = examples_of(run, dataset["train"], config.views)
-    val = examples_of(run, dataset["val"][:200], views=1)  # enough for a curve
+    stride = len(dataset["val"]) // 256 + 1  # so many are enough for a curve
+    val = examples_of(run, dataset["val"][::stride], views=1)
     if files.RANK == 0:
         seen = Seen(folder)
         for photo, thumbnail in zip(train.photos, train.cached["thumbnails"], strict=True):

@@ -13,7 +13,7 @@ import sample
 import train
 from config import CAPTIONS, CELLS, PRESETS
 from data import Vocabulary, load_dataset
-from evaluate import Column, evaluate
+from evaluate import evaluate
 from extras.comparison import compare, print_table
 from run_folder import Run, dataset_digest, write_config
 from support import devices, files, flags
@@ -70,15 +70,15 @@ def main() -> None:
         whole.setdefault(seed, run)
         return replace(run, generator=run.generator or whole[seed].generator)
 
-    results = []
+    results: dict = {}
     for name in ["nothing", *(args.without or list(changes)[1:])]:
         with ExitStack() as patches:
             for target in (key for key in changes[name] if "." in key):
                 patches.enter_context(patch(target, changes[name][target]))
             runs = [run_without(name, seed) for seed in args.seed]
-            results += evaluate([Column(f"without {name}", runs)], dataset["test"])
+            results |= evaluate({f"without {name}": runs}, dataset["test"])
         if name != "nothing":
-            print_table(compare([results[0], results[-1]]))
+            print_table(compare({x: results[x] for x in ("without nothing", f"without {name}")}))
 
 
 if __name__ == "__main__":

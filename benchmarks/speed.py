@@ -7,6 +7,7 @@ from dataclasses import replace
 from statistics import median
 from timeit import repeat
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -27,10 +28,11 @@ def report(work: str, ours: float, yardstick: str, theirs: float) -> None:
     print(f"{ours / theirs:.2f}  {work}: {ours:.3g} s; {yardstick}: {theirs:.3g} s", flush=True)
 
 
-def backbone_loop(network: torch.nn.Module, paths: list) -> None:
+@patch("support.devices.has_bfloat16", lambda _: False)
+def backbone_loop(backbone: Any, paths: list) -> None:
     for first in range(0, len(paths), 8):  # more at once would leave a CPU's cache
         batch = [photos.to_pixels(photos.open_photo(path), 224) for path in paths[first:][:8]]
-        network(torch.stack(batch) / 255)
+        backbone.grid(torch.stack(batch))
 
 
 @torch.no_grad()
@@ -80,7 +82,7 @@ def main() -> None:
     theirs = seconds(5, subprocess.check_output, [sys.executable, "-c", "import torch"])
     report("sample.py on one photo", ours, "import torch", theirs)
     ours = seconds(1, subprocess.check_output, [*command, *paths])
-    theirs = seconds(1, backbone_loop, run.backbone.network.float(), paths)
+    theirs = seconds(1, backbone_loop, run.backbone.float(), paths)
     report(f"sample.py on {len(paths)} photos", ours, "the backbone alone, in float32", theirs)
 
     run.config = replace(run.config, caption_steps=4)

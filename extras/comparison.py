@@ -19,6 +19,8 @@ from metrics import frechet_distance
 from support.files import printable
 
 LABELS = {
+    "run": "",
+    "seeds": "seeds",
     "images": "photos",
     "words": "words in a caption",
     "div1": "Div-1 (percent)",
@@ -29,7 +31,6 @@ LABELS = {
     "true_captions": "true captions (percent)",
     "objects_named": "objects named, of three",
     "flawed": "degenerate captions (percent)",
-    "confidence_r": "confidence against CIDEr-D (correlation)",
     "seconds": "seconds to caption a photo's features",
     "fid": "Frechet distance",
     "fid_1": "Frechet distance, one caption",
@@ -56,21 +57,20 @@ class Result:
     features: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # real and painted
 
 
-def compare(rows: list[tuple[str, list[Result]]], timed: bool = False) -> list[dict]:
+def compare(columns: dict[str, list[Result]], timed: bool = False) -> list[dict]:
     """A record for each name and its seeds' results. Later ones differ from the first."""
-    records = [_summary(name, seeds, timed) for name, seeds in rows]
-    first = records[0]
-    for record, (_, seeds) in zip(records[1:], rows[1:], strict=True):
+    first, *others = (_summary(name, seeds, timed) for name, seeds in columns.items())
+    for record in others:
+        base, seeds = columns[first["run"]], columns[record["run"]]
         record["differences"] = {}
-        for key in [*seeds[0].per_photo, *seeds[0].features]:
-            if key in first and key in record:
-                value = record[key] - first[key]
-                interval = None
-                if record["images"] >= 30:  # with fewer, a bootstrap interval is too narrow
-                    half = margin(_redrawn(rows[0][1], key), _redrawn(seeds, key))
-                    interval = (value - half, value + half)
-                record["differences"][key] = {"value": value, "interval": interval}
-    return records
+        for key in (key for key in seeds[0].per_photo | seeds[0].features if key in first):
+            value = record[key] - first[key]
+            interval = None
+            if record["images"] >= 30:  # with fewer, a bootstrap interval is too narrow
+                half = margin(_redrawn(base, key), _redrawn(seeds, key))
+                interval = (value - half, value + half)
+            record["differences"][key] = {"value": value, "interval": interval}
+    return [first, *others]
 
 
 def _summary(name: str, seeds: list[Result], timed: bool) -> dict:
@@ -125,21 +125,21 @@ def _students_t(freedom: int) -> float:
 
 def print_table(records: list[dict]) -> None:
     """A column for each record, and one more if it has differences from the first."""
-    keys = [key for key in LABELS if any(key in record for record in records)]
-    columns = []
+    columns = []  # each has its cells by key
     for record in records:
-        seeds = record.get("seeds", 1)
-        heading = printable(record.get("run", "")) + f", {seeds} seeds" * (seeds > 1)
-        columns.append([heading, *(_score_cell(key, record) for key in keys)])
-        if "differences" in record:
-            compared = "methods" if seeds + records[0]["seeds"] > 2 else "two models"
-            cells = (_difference_cell(key, record["differences"].get(key)) for key in keys)
-            columns.append([f"difference of {compared} [95%]", *cells])
-    labels = ["", *(LABELS[key] for key in keys)]
-    rows = slice(0 if len(records) > 1 or "std" in records[0] else 1, None)
-    widths = [max(map(len, column[rows])) for column in columns]
-    for label, *row in list(zip(labels, *columns, strict=True))[rows]:
-        print(label.ljust(max(map(len, labels))), *map(str.rjust, row, widths), sep="  ")
+        cells = {key: _as_text(key, record[key]) for key in LABELS if key in record}
+        for key, std in record.get("std", {}).items():
+            cells[key] += f" ± {_as_text(key, std)}"
+        columns.append(cells)
+        if differences := record.get("differences"):
+            compared = "methods" if "std" in record or "std" in records[0] else "two models"
+            cells = {key: _difference_cell(key, **each) for key, each in differences.items()}
+            columns.append({"run": f"difference of {compared} [95%]", **cells})
+    widths = [max(map(len, column.values())) for column in columns]
+    width = max(map(len, LABELS.values()))
+    for key, label in LABELS.items():
+        if any(row := [column.get(key, "") for column in columns]):
+            print(label.ljust(width), *map(str.rjust, row, widths), sep="  ")
 
     legend = {
         "±": "the standard deviation over seeds",
@@ -147,27 +147,17 @@ def print_table(records: list[dict]) -> None:
         "two models": "another seed alone can differ as much; to compare methods, use --seed 0 1 2",
     }
     for mark, meaning in legend.items():
-        if any(mark in cell for column in columns for cell in column):
+        if any(mark in cell for column in columns for cell in column.values()):
             print(f"{mark}: {meaning}")
 
 
 def _as_text(key: str, value: object, sign: str = "") -> str:
-    decimals = 3 if "seconds" in key else 2 if key in ("objects_named", "confidence_r") else 1
-    return f"{value:{sign}.{decimals}f}" if isinstance(value, float) else str(value)
+    decimals = 3 if "seconds" in key else 2 if key == "objects_named" else 1
+    return f"{value:{sign}.{decimals}f}" if isinstance(value, float) else printable(value)
 
 
-def _score_cell(key: str, record: dict) -> str:
-    score = _as_text(key, record.get(key, ""))
-    std = record.get("std", {}).get(key)
-    return score if std is None else f"{score} ± {_as_text(key, std)}"
-
-
-def _difference_cell(key: str, difference: dict | None) -> str:
-    if difference is None:
-        return ""
-    value = _as_text(key, difference["value"], "+")
-    if difference["interval"] is None:
-        return f"{value} [too few photos]"
-    low, high = difference["interval"]
-    doubt = "?" if low <= 0 <= high else " "
-    return f"{value} [{_as_text(key, low, '+')}, {_as_text(key, high, '+')}]{doubt}"
+def _difference_cell(key: str, value: float, interval: tuple[float, float] | None) -> str:
+    if interval is None:
+        return f"{_as_text(key, value, '+')} [too few photos]"
+    middle, low, high = (_as_text(key, x, "+") for x in (value, *interval))
+    return f"{middle} [{low}, {high}]" + ("?" if interval[0] <= 0 <= interval[1] else " ")

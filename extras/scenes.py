@@ -7,7 +7,6 @@ import io
 import math
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -42,16 +41,18 @@ _PHRASING = (0.6, 0.1, 0.1, 0.1, 0.1)
 _SIDE = 256  # drawn at twice the final size, for smooth edges
 _JITTER = 4  # pixels that a shape may stand off the middle of its quarter
 _RADII = (42, 48)  # a shape fills most of its quarter, so that an 8x8 grid can tell its outline
-# A painted object covers between these fractions of its quarter: no speck, and no flood ...
-_LEAST_AREA = 0.1
-_MOST_AREA = 0.75
-_PURITY = 0.7  # ... and this fraction of what is coloured there: no blend
 
 
-@dataclass(frozen=True)
 class Scene:
-    background: str
-    objects: dict[str, tuple[str, str]]  # place -> colour, shape
+    """All of a scene follows from its number."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        rng = random.Random(f"scene {number}")
+        self.objects = {}  # place -> colour, shape
+        for place in rng.sample(list(PLACES), len(_SALIENCE)):
+            self.objects[place] = (rng.choice(list(COLOURS)), rng.choice(SHAPES))
+        self.background = rng.choice(list(BACKGROUNDS))
 
     def describe(self, place: str, phrase: str) -> str:
         colour, shape = self.objects[place]
@@ -79,70 +80,54 @@ class Scene:
             quarter = nearest.chunk(2)[row].chunk(2, dim=1)[column].flatten()
             areas = quarter.bincount(minlength=len(palette))[: len(COLOURS)] / len(quarter)
             own = areas[list(COLOURS).index(colour)]
-            if _LEAST_AREA < own < _MOST_AREA and own > _PURITY * areas.sum():
-                shown += 1
+            is_sized = 0.1 < own < 0.75  # of its quarter: neither a speck nor a flood
+            is_pure = own > 0.7 * areas.sum()  # of all the colour there: not a blend
+            shown += bool(is_sized and is_pure)
         return shown / len(self.objects)
 
+    def drawn_captions(self) -> list[str]:
+        """What training sees. As people do, each writer works alone, and most say the obvious."""
+        rng = random.Random(f"drawn {self.number}")
+        (empty,) = set(PLACES) - set(self.objects)  # the salient object is across from this place
+        by_salience = sorted(self.objects, key=lambda p: -math.dist(PLACES[p], PLACES[empty]))
+        places = rng.choices(by_salience, _SALIENCE, k=CAPTIONS)
+        phrases = rng.choices(PHRASES, _PHRASING, k=CAPTIONS)
+        return list(map(self.describe, places, phrases))
 
-def make_scene(number: int) -> Scene:
-    rng = random.Random(f"scene {number}")
-    objects = {}
-    for place in rng.sample(list(PLACES), len(_SALIENCE)):
-        objects[place] = (rng.choice(list(COLOURS)), rng.choice(SHAPES))
-    return Scene(rng.choice(list(BACKGROUNDS)), objects)
+    def references(self) -> list[str]:
+        """What scoring uses, as references and as prompts: each phrase once, and every object."""
+        rng = random.Random(f"captions {self.number}")
+        places = list(self.objects) * 2
+        phrases = rng.sample(PHRASES, len(PHRASES))
+        return list(map(self.describe, places, phrases))
 
-
-def _by_salience(scene: Scene) -> list[str]:
-    """The objects' places. First comes the one in the middle, which has both others beside it."""
-    (empty,) = set(PLACES) - set(scene.objects)
-    return sorted(scene.objects, key=lambda place: -math.dist(PLACES[place], PLACES[empty]))
-
-
-def drawn_captions(number: int) -> list[str]:
-    """What training sees. As people do, each writer works alone, and most say the obvious."""
-    scene = make_scene(number)
-    rng = random.Random(f"drawn {number}")
-    places = rng.choices(_by_salience(scene), _SALIENCE, k=CAPTIONS)
-    phrases = rng.choices(PHRASES, _PHRASING, k=CAPTIONS)
-    return [scene.describe(place, phrase) for place, phrase in zip(places, phrases, strict=True)]
-
-
-def captions_of(number: int) -> list[str]:
-    """What scoring uses, as references and as prompts: each phrase once, and every object."""
-    scene = make_scene(number)
-    rng = random.Random(f"captions {number}")
-    places = list(scene.objects) * 2
-    phrases = rng.sample(PHRASES, len(PHRASES))
-    return [scene.describe(place, phrase) for place, phrase in zip(places, phrases, strict=False)]
-
-
-def draw(number: int) -> Image.Image:
-    scene = make_scene(number)
-    rng = random.Random(f"drawing {number}")
-    image = Image.new("RGB", (_SIDE, _SIDE), BACKGROUNDS[scene.background])
-    pen = ImageDraw.Draw(image)
-    for place, (colour, shape) in scene.objects.items():
-        column, row = PLACES[place]
-        x = (2 * column + 1) * _SIDE // 4 + rng.randint(-_JITTER, _JITTER)
-        y = (2 * row + 1) * _SIDE // 4 + rng.randint(-_JITTER, _JITTER)
-        r = rng.randint(*_RADII)
-        if shape == "triangle":
-            pen.polygon([(x, y - r), (x + r, y + r), (x - r, y + r)], COLOURS[colour])
-        elif shape == "circle":
-            pen.ellipse((x - r, y - r, x + r, y + r), COLOURS[colour])
-        else:
-            pen.rectangle((x - r, y - r, x + r, y + r), COLOURS[colour])
-    return image.reduce(2)
+    def draw(self) -> Image.Image:
+        rng = random.Random(f"drawing {self.number}")
+        image = Image.new("RGB", (_SIDE, _SIDE), BACKGROUNDS[self.background])
+        pen = ImageDraw.Draw(image)
+        for place, (colour, shape) in self.objects.items():
+            column, row = PLACES[place]
+            x = (2 * column + 1) * _SIDE // 4 + rng.randint(-_JITTER, _JITTER)
+            y = (2 * row + 1) * _SIDE // 4 + rng.randint(-_JITTER, _JITTER)
+            r = rng.randint(*_RADII)
+            if shape == "triangle":
+                pen.polygon([(x, y - r), (x + r, y + r), (x - r, y + r)], COLOURS[colour])
+            elif shape == "circle":
+                pen.ellipse((x - r, y - r, x + r, y + r), COLOURS[colour])
+            else:
+                pen.rectangle((x - r, y - r, x + r, y + r), COLOURS[colour])
+        return image.reduce(2)
 
 
 def dataset(limit: int) -> Iterator[tuple[str, Path, list[str], str]]:
     """Each scene's name, file, captions and split. As a file, it takes the same path as a photo."""
     for split, numbers in SPLITS.items():
-        describe = drawn_captions if split == "train" else captions_of
         for number in numbers[: limit or None]:
             path = Path("cache", "scenes", f"{number}.png")
-            image = draw(number)
+            scene = Scene(number)
+            image = scene.draw()
             if not path.exists() or photos.open_photo(path).tobytes() != image.tobytes():
                 image.save(png := io.BytesIO(), "png")
                 files.write(path, png.getvalue())
-            yield str(number), path, describe(number), split
+            captions = scene.drawn_captions() if split == "train" else scene.references()
+            yield str(number), path, captions, split

@@ -64,58 +64,47 @@ class _PoolingHead(nn.Module):
         return (x + self.mlp(self.layernorm(x))).transpose(0, 1)  # (B, 1, D)
 
 
-class VisionTransformer(nn.Module):
+class SigLIP(nn.Module):
     """The parts bear the names that they have in the published weights."""
 
-    def __init__(
-        self, width: int = 768, layers: int = 12, heads: int = 12, size: int = 224
-    ) -> None:
+    def __init__(self, width: int = 768, layers: int = 12, heads: int = 12) -> None:
         super().__init__()
         self.patch_embedding = nn.Conv2d(3, width, _PATCH, stride=_PATCH)
         # Drawn on the meta device, this would import torch's compiler, which takes a second.
-        positions = torch.randn((size // _PATCH) ** 2, width, device="cpu")
+        positions = torch.randn((224 // _PATCH) ** 2, width, device="cpu")
         self.position_embedding = nn.Embedding.from_pretrained(positions)
-        self.layers = nn.ModuleList(_Layer(width, heads) for _ in range(layers))
+        self.layers = nn.Sequential(*(_Layer(width, heads) for _ in range(layers)))
         self.post_layernorm = nn.LayerNorm(width, _EPSILON)
         self.head = _PoolingHead(width, heads)
 
-    def forward(self, pictures: Tensor) -> tuple[Tensor, Tensor]:
-        """(B, 3, S, S) from 0 to 1 -> the patches' features (B, P, D) and the photo's (B, 1, D)."""
-        x = self.patch_embedding(2 * pictures - 1).flatten(2).transpose(1, 2)
-        x = x + self.position_embedding.weight
-        for layer in self.layers:
-            x = layer(x)
-        patches = self.post_layernorm(x)
-        return patches, self.head(patches)
-
-
-class SigLIP(nn.Module):
-    """The frozen backbone. `weights` is "random" or a file; any other name takes the published."""
-
-    def __init__(self, weights: str, device: torch.device) -> None:
-        super().__init__()
-        if weights == "random":
-            with networks.same_random_weights():
-                self.network = VisionTransformer()
-        else:
-            with torch.device("meta"):  # no time is spent on weights that are about to be replaced
-                self.network = VisionTransformer()
-            if weights in NAMED_WEIGHTS:
-                weights = networks.hub_file("google/siglip-base-patch16-224", "model.safetensors")
-            published = networks.read_weights(weights)  # which also holds the text tower
-            prefix = re.compile(r"vision_model\.(embeddings\.|encoder\.)?")
-            state = {prefix.sub("", k): x.float() for k, x in published.items() if prefix.match(k)}
-            checkpoints.load_weights(self.network, state, weights, assign=True)
-        self.requires_grad_(False).eval().to(device)
-        self.device = device
-        if devices.has_bfloat16(device):  # rounded once here, and not again for every photo
-            for module in self.modules():
-                if isinstance(module, nn.Linear):
-                    module.bfloat16()
-
     def grid(self, pixels: Tensor) -> Tensor:
         """(B, 3, 224, 224) from 0 to 255 -> (B, 1 + 64, D): the pooled photo, then each cell."""
-        with devices.mixed_precision(self.device):
-            patches, pooled = self.network(pixels.to(self.device).contiguous() / 255)
+        device = self.head.probe.device
+        pictures = pixels.to(device).contiguous() / 255
+        with devices.mixed_precision(device):
+            x = self.patch_embedding(2 * pictures - 1).flatten(2).transpose(1, 2)  # (B, P, D)
+            patches = self.post_layernorm(self.layers(x + self.position_embedding.weight))
+            pooled = self.head(patches)
         tokens = torch.cat([pooled.float(), patches.float()], dim=1)
-        return coarser(tokens.cpu(), GRID).half().to(self.device)  # Apple's GPU cannot pool 14 to 8
+        return coarser(tokens.cpu(), GRID).half().to(device)  # Apple's GPU cannot pool 14 to 8
+
+
+def load_siglip(weights: str, device: torch.device) -> SigLIP:
+    """The frozen backbone. `weights` is "random" or a file; any other name takes the published."""
+    if weights == "random":
+        with networks.same_random_weights():
+            network = SigLIP()
+    else:
+        with torch.device("meta"):  # no time is spent on weights that are about to be replaced
+            network = SigLIP()
+        if weights in NAMED_WEIGHTS:
+            weights = networks.hub_file("google/siglip-base-patch16-224", "model.safetensors")
+        published = networks.read_weights(weights)  # which also holds the text tower
+        prefix = re.compile(r"vision_model\.(embeddings\.|encoder\.)?")
+        state = {prefix.sub("", k): x.float() for k, x in published.items() if prefix.match(k)}
+        checkpoints.load_weights(network, state, weights, assign=True)
+    if devices.has_bfloat16(device):  # rounded once here, and not again for every photo
+        for module in network.modules():
+            if isinstance(module, nn.Linear):
+                module.bfloat16()
+    return network.requires_grad_(False).eval().to(device)

@@ -71,7 +71,7 @@ def of_captions(
         p = _expected(run, grids, first[-1:])[:, caption].T  # (words, 9), from the photo alone
         usual = p.median(1, keepdim=True).values  # a patch anywhere changes p a little
         maps = (usual - p).clamp(min=0).view(-1, 3, 3)
-        panels += [figures.sheet([[lines]], [""]), _maps(run, caption, maps, photo)]
+        panels += [figures.cell(lines), _maps(run, caption, maps, photo)]
     return figures.column(panels)
 
 

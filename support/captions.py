@@ -143,9 +143,8 @@ def _table_records(path: Path, lines: list[str]) -> Iterator[tuple[str, dict]]:
     try:
         for cells in reader:
             record = dict(zip(header, cells, strict=False))
-            pieces = re.split(f"[{delimiter}\n]", "".join(cell for cell in cells if "\n" in cell))
-            if any(PHOTO_SUFFIX.search(piece) or re.fullmatch(r"\S*\d", piece) for piece in pieces):
-                raise csv.Error  # lines that name photos are rows between two stray quotes
+            if any(_holds_rows(cell, delimiter, header.index(photo)) for cell in cells):
+                raise csv.Error
             if _has_words("".join(cells[len(header) :])):  # a caption's own commas, unquoted
                 comma = f"{delimiter} " if f"{delimiter} " in lines[start] else delimiter
                 whole = comma.join(filter(None, cells[len(header) - 1 :]))
@@ -156,6 +155,14 @@ def _table_records(path: Path, lines: list[str]) -> Iterator[tuple[str, dict]]:
     except csv.Error:
         advice = 'put the whole cell in quotes, and write a quote inside it as ""'
         raise InputError(f"{path}, line {start + 1}: unbalanced quotes; {advice}") from None
+
+
+def _holds_rows(cell: str, delimiter: str, column: int) -> bool:
+    """Lines of a cell that name photos, by file or by id, are rows between two stray quotes."""
+    rows = [line.split(delimiter) for line in cell.split("\n")] if "\n" in cell else []
+    ids = [row[column % len(row)].strip() for row in rows if len(row) > 1]
+    names_file = any(PHOTO_SUFFIX.search(piece) for row in rows for piece in row)
+    return names_file or any(re.fullmatch(r"\S*\d", each) for each in ids)
 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:

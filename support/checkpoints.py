@@ -81,7 +81,7 @@ class Checkpoint:
                 holder.load_state_dict(holder.state_dict() | {"state": states[part]})
             else:
                 load_weights(holder, states[part][0], self.path)
-        self._save_weights(self.step)  # a kill may have come between the two files
+        self.save(self.step)  # a kill may have come between its files
 
     def steps_until(self, last: int) -> tqdm:
         """The steps still to take, counted from 1, with a progress bar."""
@@ -117,14 +117,10 @@ class Checkpoint:
         if RANK == 0:
             recent = json.dumps({name: list(map(float, x)) for name, x in self.recent.items()})
             write_tensors(self.path, tensors, step=str(step), log=self.lines, recent=recent)
-        self._save_weights(step)
-        self.saved_at = time.monotonic()
-
-    def _save_weights(self, step: int) -> None:
-        if RANK == 0:
             weights = self.parts[self.name].state_dict()
             write_tensors(self.folder / f"{self.name}.safetensors", weights, step=str(step))
             write(self.folder / f"{self.name}.log.jsonl", self.lines.encode())
+        self.saved_at = time.monotonic()
 
 
 def step_seed(seed: int, step: int) -> int:

@@ -157,7 +157,8 @@ def _read_folder(folder: Path, images: str) -> tuple[list[Row], Path]:
     photos = list(filter(PHOTO_SUFFIX.search, _files(Path(images)) if images else places))
     stems = set(map(_stem, photos))
     files = [Path(place) for place in places if not PHOTO_SUFFIX.search(place)]
-    files = [file for file in files if file.suffix != ".json" or _stem(file.stem) not in stems]
+    sidecars = stems - {*SPLIT_CALLED, "captions", "metadata"}  # p.json tells of p.png alone
+    files = [file for file in files if file.suffix != ".json" or _stem(file.stem) not in sidecars]
     for standing in (
         r"dataset_(coco|flickr\w+)\.json",
         r"captions_[a-z]+\d{4}\.json|flickr8k\.token\.txt|.*\.token",

@@ -75,11 +75,6 @@ def parallel(module: nn.Module, some_idle: bool = False) -> nn.Module:
     return nn.parallel.DistributedDataParallel(module, find_unused_parameters=some_idle)
 
 
-def gradient_sync(network: nn.Module, now: bool) -> AbstractContextManager:
-    """Processes exchange their gradients once a step, in the last of its batches."""
-    return nullcontext() if now or WORLD_SIZE == 1 else network.no_sync()  # type: ignore[operator]
-
-
 def compile_for_training(blocks: nn.ModuleList) -> None:
     """On CUDA, Inductor fails on the whole model. Decoding's many shapes are not compiled."""
     for block in blocks:

@@ -12,22 +12,17 @@ import data
 import evaluate
 import metrics
 from config import Config
-from evaluate import Column
 from extras.comparison import Result, compare, print_table
 from run_folder import SHIPPED, Run, Seen, find_run, load_run, runs_in, unfinished
 from support import datasets, devices, figures, files, flags, photos
 from support.files import InputError, note
 
+_Columns = dict[str, list[Run]]  # each one's seeds
+_CAPTIONS = "captions-[1-9]*.jsonl"  # in --out, a file for each column
 _NETWORK = "inception (the standard FID), its weights' file, or random (default: resnet50)"
 _PAPER = [  # its Table 1, on MS-COCO
-    {
-        "run": "paper's baseline",
-        "div1": 23.4,
-        "div2": 28.3,
-        "cider_best": 107.4,
-        "cider_avg": 100.6,
-    },
-    {"run": "paper's method", "div1": 40.2, "div2": 53.2, "cider_best": 101.7, "cider_avg": 80.0},
+    {"run": "paper baseline", "div1": 23.4, "div2": 28.3, "cider_best": 107.4, "cider_avg": 100.6},
+    {"run": "paper method", "div1": 40.2, "div2": 53.2, "cider_best": 101.7, "cider_avg": 80.0},
 ]
 
 
@@ -47,20 +42,22 @@ def run_command(description: str | None) -> None:
     flags.add_decoding(parser, nargs="+")
     args = parser.parse_args()
 
-    methods = [_method(find_run(folder), args.device) for folder in args.run or [SHIPPED]]
-    source = _source(methods[0].seeds[0].config, args)
-    columns = [each for method in methods for each in _decodings(method, source, args)]
+    folders = args.run or [SHIPPED]
+    methods = {str(folder): _seeds(folder, args.device) for folder in map(find_run, folders)}
+    runs = list(itertools.chain(*methods.values()))
+    source = _source(runs[0].config, args)
+    columns = _columns(methods, source, args)
     if args.out:
         args.out.mkdir(parents=True, exist_ok=True)
-        names = ["scores", "references", *(f"captions-{n + 1}" for n in range(len(columns)))]
-        files.refuse_inputs([args.out / f"{name}.jsonl" for name in names], source.datasets)
-    chosen = _photos_to_score(methods, source, args)
-    if len(chosen) < 2 and all(column.seeds[0].config.task == "t2i" for column in columns):
+        ours = [args.out / "scores.jsonl", args.out / "references.jsonl", *args.out.glob(_CAPTIONS)]
+        files.refuse_inputs(ours, source.datasets)
+    chosen = _photos_to_score(runs, source, args)
+    if len(chosen) < 2 and all(seeds[0].config.task == "t2i" for seeds in columns.values()):
         raise InputError(f"{chosen[0].path}: the Frechet distance needs at least two photos")
     results = evaluate.evaluate(columns, chosen, args.network, args.seed)
 
     records = compare(results, timed=len(columns) > len(methods))
-    for record, (name, seeds) in zip(records, columns, strict=True):
+    for record, (name, seeds) in zip(records, columns.items(), strict=True):
         seen = Seen(*(run.folder for run in seeds))
         if not seen.digests:
             note(f"{name} has no record of what it trained on, which may include these photos")
@@ -72,10 +69,10 @@ def run_command(description: str | None) -> None:
     else:
         print_table(records + _PAPER if args.plain and "div2" in records[0] else records)
     if args.out:
-        _save(args.out, methods, [(name, seeds[0]) for name, seeds in results], records)
+        _save(args.out, methods, {name: seeds[0] for name, seeds in results.items()}, records)
 
 
-def _method(folder: Path, device: str | None) -> Column:
+def _seeds(folder: Path, device: str | None) -> list[Run]:
     """A mean over different or unfinished experiments would pass for that of one."""
     seeds = [load_run(run, device) for run in runs_in(folder)]
     first = vars(seeds[0].config)
@@ -85,7 +82,7 @@ def _method(folder: Path, device: str | None) -> Column:
         for name, value in vars(run.config).items():
             if name != "seed" and value != first[name]:
                 raise InputError(f"{folder}: its runs differ in {name}; name each after --run")
-    return Column(str(folder), seeds)
+    return seeds
 
 
 def _source(config: Config, args: Namespace) -> Config:
@@ -97,28 +94,27 @@ def _source(config: Config, args: Namespace) -> Config:
     return replace(config, images=args.images or config.images, limit=args.limit or config.limit)
 
 
-def _decodings(method: Column, source: Config, args: Namespace) -> list[Column]:
-    """A column for each combination of the decoding flags' values."""
-    given = flags.given(args, ["steps", "temperature", *flags.DECODING])
-    values = [x if isinstance(x, list) else [x] for x in given.values()]
-    varied = [name for name, x in zip(given, values, strict=True) if len(x) > 1]
-    columns = []
-    for combination in itertools.product(*values):
-        settings = dict(zip(given, combination, strict=True))
-        seeds: list[Run] = [
-            evaluate.for_scoring(run, source.data, args.task) for run in method.seeds
-        ]
-        for run in seeds:
-            run.config = flags.with_decoding(run.config, settings, run.config.task)
-        shown = [f"{flags.flag(name)} {settings[name]}" for name in varied]
-        columns.append(Column(" ".join([method.name, *shown]), seeds))
+def _columns(methods: _Columns, source: Config, args: Namespace) -> _Columns:
+    """A column for each method and each combination of the decoding flags' values."""
+    names = ["steps", "temperature", *flags.DECODING]
+    lists = {name: x for name in names if isinstance(x := getattr(args, name), list)}
+    columns: _Columns = {}
+    for method, *values in itertools.product(methods, *lists.values()):
+        chosen = dict(zip(lists, values, strict=True))
+        varied = [f"{flags.flag(name)} {chosen[name]}" for name in lists if len(lists[name]) > 1]
+        column = columns[" ".join([method, *varied])] = []
+        for run in methods[method]:
+            is_partial = run.config.task == "both" and not run.generator
+            task = args.task or ("i2t" if is_partial else run.config.task)
+            run.require("i2t" if task == "both" else task)
+            config = flags.with_decoding(run.config, vars(args) | chosen)
+            column.append(replace(run, config=replace(config, data=source.data, task=task)))
     return columns
 
 
-def _photos_to_score(methods: list[Column], source: Config, args: Namespace) -> list[data.Photo]:
+def _photos_to_score(runs: list[Run], source: Config, args: Namespace) -> list[data.Photo]:
     """The split, less what any run has trained on. New data that declares none is all tested."""
-    folders = [run.folder for method in methods for run in method.seeds]
-    seen = Seen() if args.split == "train" else Seen(*folders)
+    seen = Seen() if args.split == "train" else Seen(*(run.folder for run in runs))
     several = []
     candidates = 0
     for dataset in data.read_datasets(source):
@@ -137,26 +133,25 @@ def _photos_to_score(methods: list[Column], source: Config, args: Namespace) -> 
     return chosen
 
 
-def _save(
-    folder: Path, methods: list[Column], shown: list[tuple[str, Result]], records: list[dict]
-) -> None:
+def _save(folder: Path, methods: _Columns, shown: dict[str, Result], records: list[dict]) -> None:
     """Of a folder of seeds, the first one's captions and paintings are shown."""
-    scored = shown[0][1].photos
+    scored = shown[records[0]["run"]].photos
     references = [{"image": os.path.abspath(p.path), "captions": p.captions} for p in scored]
     tables = {"scores": records, "references": references}
-    for number, (_, result) in enumerate(shown, 1):
+    for number, result in enumerate(shown.values(), 1):
         rows = zip(references, result.captions, result.confidence, strict=False)
         if lines := [row | {"captions": texts, "confidence": x} for row, texts, x in rows]:
             tables[f"captions-{number}"] = lines
-    for path in folder.glob("captions-[1-9].jsonl"):
+    for path in folder.glob(_CAPTIONS):
         if path.stem not in tables:  # it would pass for one of these results
             note(f"the earlier {path} is now {files.back_up(path)}")
     for name, lines in tables.items():
         with files.output(folder / f"{name}.jsonl") as file:
             file.writelines(map(files.json_line, lines))
-    figures.save(evaluate.sheet(shown), folder / "sheet.png")
-    logged = {name: [run.folder for run in seeds] for name, seeds in methods}
-    if any(any(run.glob("*.log.jsonl")) for runs in logged.values() for run in runs):
+    figures.save(evaluate.sheet(shown, scored), folder / "sheet.png")
+    logged = {name: [run.folder for run in seeds] for name, seeds in methods.items()}
+    logs = (log for runs in logged.values() for run in runs for log in run.glob("*.log.jsonl"))
+    if any(map(os.path.getsize, logs)):
         figures.save(figures.curves(logged), folder / "curves.png")
     note(f"wrote {', '.join(tables)} and pictures to {folder}")
 

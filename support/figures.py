@@ -34,80 +34,55 @@ def save(image: Image.Image, path: Path) -> None:
         file.write(content)
 
 
-def row(images: list[Image.Image], gap: int = 2) -> Image.Image:
-    """Pictures side by side, with every pixel as it is."""
-    width = sum(image.width + gap for image in images) - gap
-    joined = Image.new(images[0].mode, (width, max(image.height for image in images)), "white")
-    x = 0
-    for image in images:
-        joined.paste(image, (x, 0))
-        x += image.width + gap
+def table(rows: list[list[Image.Image]], gap: int = 2) -> Image.Image:
+    """Pictures in rows and columns, with every pixel as it is."""
+    sizes = np.array([[image.size for image in row] for row in rows]) + gap
+    lefts = np.cumsum([0, *sizes[..., 0].max(0)]).tolist()
+    tops = np.cumsum([0, *sizes[..., 1].max(1)]).tolist()
+    joined = Image.new(rows[0][0].mode, (lefts[-1] - gap, tops[-1] - gap), "white")
+    for y, x in np.ndindex(sizes.shape[:2]):
+        joined.paste(rows[y][x], (lefts[x], tops[y]))
     return joined
 
 
 def column(images: list[Image.Image]) -> Image.Image:
-    mirror = Image.Transpose.TRANSPOSE
-    return row([image.transpose(mirror) for image in images]).transpose(mirror)
-
-
-def new_figure(width: float, height: float, **options: Any) -> Any:
-    """Sizes are in pixels."""
-    from matplotlib.backends.backend_agg import FigureCanvasAgg  # a slow import
-    from matplotlib.figure import Figure
-
-    return FigureCanvasAgg(Figure((width / 100, height / 100), dpi=100, **options)).figure
-
-
-def as_image(figure: Any) -> Image.Image:
-    """All its text stays text, dollar signs too, in the user's font if there is one."""
-    from matplotlib.text import Text
-
-    font = os.environ.get("THOUSAND_WORDS_FONT")
-    for text in figure.findobj(Text):
-        text.set_parse_math(False)
-        text.get_fontproperties().set_file(font)
-    with warnings.catch_warnings(record=True) as missing:  # it warns of each character
-        figure.canvas.draw()
-    if missing:
-        files.note_once("the font lacks some of a figure's text; name one in THOUSAND_WORDS_FONT")
-    return Image.fromarray(np.asarray(figure.canvas.buffer_rgba())).convert("RGB")
+    return table([[image] for image in images])
 
 
 def sheet(rows: Sequence[Sequence], headings: Sequence[str]) -> Image.Image:
     """A table in which each cell is a picture, or a list of lines."""
-    table: list[list] = [[textwrap.wrap(files.printable(text), 22) for text in headings]]
-    for cells in rows:
-        table.append([cell if isinstance(cell, Image.Image) else _wrapped(cell) for cell in cells])
-    table = table if any(headings) else table[1:]
-    sizes = np.array([[_size(cell) for cell in cells] for cells in table]) + 12
-    lefts = np.cumsum([6, *sizes[..., 0].max(0)])
-    tops = np.cumsum([6, *sizes[..., 1].max(1)])
-    figure = new_figure(lefts[-1], tops[-1])
-    for top, cells in zip(tops[-1] - tops, table, strict=False):
-        for left, cell in zip(lefts, cells, strict=False):
-            if isinstance(cell, Image.Image):
-                picture = ImageOps.expand(ImageOps.contain(cell, (_SIDE, _SIDE)), 1, "grey")
-                figure.figimage(picture, left, top - picture.height)
-            else:
-                figure.text(left, top, "\n".join(cell), va="top", linespacing=1.5, transform=None)
-    return as_image(figure)
+    top = [cell([heading], letters=22) for heading in headings]
+    return table([top, *(list(map(cell, row)) for row in rows)], gap=10)
 
 
-def _wrapped(lines: list[str]) -> list[str]:
-    wrapper = textwrap.TextWrapper(60, subsequent_indent="    ")
-    return [part for line in lines for part in wrapper.wrap(files.printable(line))]
+def cell(content: Image.Image | list[str], letters: int = 60) -> Image.Image:
+    """A picture in a frame, or lines of text in a picture that just holds them."""
+    from matplotlib.figure import Figure  # a slow import
+
+    if isinstance(content, Image.Image):
+        return ImageOps.expand(ImageOps.contain(content, (_SIDE, _SIDE)), 1, "grey")
+    lines = [textwrap.fill(files.printable(x), letters, subsequent_indent="   ") for x in content]
+    figure = Figure((0.1, 0.1))
+    figure.text(0, 0, "\n".join(lines), linespacing=1.5)
+    return _as_image(figure, bbox_inches="tight", pad_inches=0.02)
 
 
-def _size(cell: Image.Image | list[str]) -> tuple[int, int]:
-    """In pixels. A Latin letter takes about 8, and a Chinese character twice that."""
-    if isinstance(cell, Image.Image):
-        return _SIDE, _SIDE
-    widths = [sum(8 if c < "\u0400" else 15 for c in line) for line in cell]
-    return max(widths, default=0), 22 * len(cell)
+def _as_image(figure: Any, **options: Any) -> Image.Image:
+    """All its text stays text, dollar signs too, in the user's font if there is one."""
+    for text in figure.findobj(lambda artist: hasattr(artist, "set_parse_math")):
+        text.set_parse_math(False)
+        text.get_fontproperties().set_file(os.environ.get("THOUSAND_WORDS_FONT"))
+    with warnings.catch_warnings(record=True) as missing:  # it warns of each character
+        figure.savefig(png := io.BytesIO(), format="png", dpi=100, **options)
+    if missing:
+        files.note_once("the font lacks some of a figure's text; name one in THOUSAND_WORDS_FONT")
+    return Image.open(png).convert("RGB")
 
 
 def curves(methods: dict[str, list[Path]]) -> Image.Image:
     """A panel for each logged loss, and a colour for each method's runs. Validation is dashed."""
+    from matplotlib.figure import Figure
+
     panels: dict[str, dict] = defaultdict(lambda: defaultdict(list))
     for colour, (method, runs) in enumerate(methods.items()):
         for log in (log for run in runs for log in sorted(run.glob("*.log.jsonl"), reverse=True)):
@@ -117,7 +92,7 @@ def curves(methods: dict[str, list[Path]]) -> Image.Image:
                     points = panels[loss.removeprefix("val_")][method, style, log]
                     points.append((line["step"], line[loss]))
     down = (len(panels) + 3) // 4
-    figure = new_figure(300 * min(4, len(panels)), 220 * down + 40, layout="constrained")
+    figure = Figure((3 * min(4, len(panels)), 2.2 * down + 0.4), layout="constrained")
     legend = {}
     for index, (loss, lines) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(down, min(4, len(panels)), index, title=loss, xlabel="step")
@@ -125,4 +100,4 @@ def curves(methods: dict[str, list[Path]]) -> Image.Image:
             label = files.printable(method) + ", validation" * ("--" in style)
             (legend[label],) = axes.plot(*zip(*points, strict=True), style, lw=1, markersize=3)
     figure.legend(legend.values(), legend, loc="outside upper left", ncols=2)
-    return as_image(figure)
+    return _as_image(figure)

@@ -64,8 +64,8 @@ def add_decoding(parser: Parser, **more: Any) -> None:
         add.add_argument(flag(name), **options(SETTINGS[name], **more))
 
 
-def given(args: argparse.Namespace, names: list[str]) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+def given(values: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    return {name: values[name] for name in names if values.get(name) is not None}
 
 
 def with_settings(config: Config, settings: dict[str, Any]) -> Config:
@@ -73,9 +73,7 @@ def with_settings(config: Config, settings: dict[str, Any]) -> Config:
     return replace(config, **PLAIN | settings if settings.get("plain") else settings)
 
 
-def with_decoding(config: Config, settings: dict[str, Any], task: str) -> Config:
-    """--steps and --temperature are for the directions of `task`."""
-    prefixes = {"i2t": ["caption"], "t2i": ["paint"], "both": ["caption", "paint"]}[task]
-    own = {name: value for name, value in settings.items() if name in DECODING}
-    shared = {f"{p}_{name}": settings[name] for name in settings.keys() - own for p in prefixes}
-    return with_settings(config, shared | own)
+def with_decoding(config: Config, args: dict[str, Any]) -> Config:
+    """--steps and --temperature are for both directions, unless one has a flag of its own."""
+    shared = {f"{a}_{b}": args[b] for a in ("caption", "paint") for b in ("steps", "temperature")}
+    return with_settings(config, given(shared, DECODING) | given(args, DECODING))

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from config import NAMED_WEIGHTS
 from support.checkpoints import load_weights, reading
@@ -106,6 +107,17 @@ def faster_rcnn_body(name: str, weights: str) -> nn.ModuleDict:
             if isinstance(module, nn.BatchNorm2d):
                 module.eps = 0.0  # torchvision runs that detector so, and its file does not say
     return body.eval()
+
+
+def fold_batch_norms(resnet: nn.ModuleDict) -> nn.ModuleDict:
+    """A frozen batch norm is a fixed scale and shift. In its convolution, it costs nothing."""
+    for module in list(resnet.modules()):
+        children = list(module.named_children())
+        for (conv_name, conv), (norm_name, norm) in zip(children, children[1:], strict=False):
+            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                setattr(module, conv_name, fuse_conv_bn_eval(conv, norm))
+                setattr(module, norm_name, nn.Identity())
+    return resnet
 
 
 def fid_inception(weights: str) -> nn.Module:

@@ -45,6 +45,8 @@ def _parse_arguments(description: str | None) -> Namespace:
         parser.error("give --image, --text or both, or else --text-file or --edit")
     if bool(args.box) != bool(args.edit and args.text):
         parser.error("to repaint part of a photo, give all of --edit, --box and --text")
+    if args.text_file and (args.n or args.trace):
+        parser.error("--text-file paints each prompt once, and takes neither --n nor --trace")
     if not args.image and not args.out:
         parser.error("painting needs --out")
     if args.out and not args.text_file:
@@ -59,10 +61,8 @@ def run_command(description: str | None) -> None:
     run = load_run(args.run or SHIPPED, args.device)
     if not args.run:
         note("using the shipped model; for your own, add --run FOLDER")
-    task = "i2t" if args.image else "t2i"
-    run.require(task)
-    decoding = flags.given(args, ["steps", "temperature", *flags.DECODING])
-    run.config = flags.with_decoding(run.config, decoding, task)
+    run.require("i2t" if args.image else "t2i")
+    run.config = flags.with_decoding(run.config, vars(args))
     args.text = words.checked(args.text, run.vocabulary, run.config.length)
     if args.text_file:
         return _paint_file(run, args)
@@ -73,9 +73,9 @@ def run_command(description: str | None) -> None:
     traces: list[Image.Image] = []
     try:
         if args.image:
-            _caption(run, args, traces, {path.resolve() for path in (args.out, trace_path) if path})
+            _caption(run, args, traces, {path.resolve() for path in outputs})
         else:
-            figures.save(figures.row(list(_paint(run, args, traces))), args.out)
+            figures.save(figures.table([list(_paint(run, args, traces))]), args.out)
             print(printable(args.out))
     finally:
         if traces and args.out:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 import evaluate
 import run_folder
@@ -43,7 +43,7 @@ def parse_arguments(description: str | None) -> Namespace:
 
 def runs_to_train(args: Namespace, device: torch.device) -> Iterator[_Plan]:
     """All their settings are written first, so that --resume knows of every seed."""
-    given = flags.given(args, [name for name in flags.SETTINGS if name != "seed"])
+    given = flags.given(vars(args), [name for name in flags.SETTINGS if name != "seed"])
     if args.data:
         first, *more = map(os.path.abspath, args.data)
         given |= {"data": first, "more_data": tuple(more)}
@@ -55,16 +55,14 @@ def runs_to_train(args: Namespace, device: torch.device) -> Iterator[_Plan]:
     if args.random_weights:
         given = {"weights": "random", "bert": "random"} | given
     plans = _resumed_runs(args, given) if args.resume else _new_runs(args, given)
-    _describe(*plans[0], device)
+    if plans:
+        _describe(*plans[0], device)
 
     devices.barrier()  # every process has seen the folders as they were
     with ExitStack() as locks:
         for folder, config, dataset in plans if RANK == 0 else []:
             folder.mkdir(parents=True, exist_ok=True)
-            try:
-                locks.enter_context(FileLock(folder / ".lock").acquire(blocking=False))
-            except Timeout:
-                raise InputError(f"{folder}: another training is writing here") from None
+            locks.enter_context(FileLock(folder / ".lock").acquire(blocking=False))  # or OSError
             if not args.resume:
                 _require_empty(folder)
             run_folder.write_config(folder, config, run_folder.dataset_digest(dataset))
@@ -108,14 +106,14 @@ def _parent(folder: Path, given: dict) -> Run:
     parent = run_folder.load_run(folder, "cpu", to_train=True)
     if parent.config.data and "data" not in given:
         raise InputError(f"{folder}: a model of photos; name those to fine-tune on with --data")
-    for name in fine_tuning.INHERITED:
-        _require_kept(folder, parent.config, name, given.get(name, getattr(parent.config, name)))
+    _require_kept(folder, parent.config, given, given.keys() & fine_tuning.INHERITED)
     return parent
 
 
-def _require_kept(folder: Path, config: Config, name: str, value: object) -> None:
-    if value != (kept := getattr(config, name)):
-        raise InputError(f"{folder}: trained with {flags.flag(name)} {kept}, which cannot change")
+def _require_kept(folder: Path, config: Config, new: dict, names: set[str], why: str = "") -> None:
+    for name in sorted(names):
+        if new[name] != (kept := getattr(config, name)):
+            raise InputError(f"{folder}: {flags.flag(name)} {kept} cannot change{why}")
 
 
 _MAY_CHANGE = {  # while their stage has steps left. The first sets its length
@@ -135,48 +133,48 @@ def _resumed_runs(args: Namespace, given: dict) -> list[_Plan]:
         before = run_folder.read_config(folder)
         config = flags.with_settings(before, given)
         if args.seed and config.seed not in args.seed:
-            _require_kept(folder, before, "seed", args.seed[0])
+            _require_kept(folder, before, {"seed": args.seed[0]}, {"seed"})
         has_begun = (folder / "transformer.safetensors").exists()
-        if has_begun:
-            _require_resumable(folder, before, config, anew)
+        goes_on = not has_begun or _has_steps_left(folder, before, config, anew)
         dataset = load_dataset(config)
         digest = run_folder.saved_dataset_digest(folder)
         if has_begun and digest and digest != run_folder.dataset_digest(dataset):
             raise InputError(f"{folder}: a photo, caption or split has changed; undo it, or {anew}")
-        plans.append((folder, config, dataset))
+        if goes_on:
+            plans.append((folder, config, dataset))
+        else:
+            note(f"{folder}: has finished, and stays as it is")
     return plans
 
 
 def _newest_run(data: str | None) -> Path:
+    """Or its folder of seeds, if it is one of several."""
     runs = [path.parent for path in Path("runs").glob("**/config.json")]
     for run in sorted(runs, key=os.path.getmtime, reverse=True):
-        if data in (None, run_folder.read_saved(run)["settings"]["data"]):
-            return Path(*run.parts[:2])  # with the other seeds
+        saved = run_folder.read_saved(run)["settings"]
+        is_export = steps_done(run, "transformer") != 0 and not any(run.glob("*.checkpoint.*"))
+        if data in (None, saved["data"]) and not is_export:
+            return run.parent if len(run.parts) > 2 and run.name == str(saved["seed"]) else run
     raise InputError("runs/: no such run to resume; name its folder with --out")
 
 
-def _require_resumable(folder: Path, before: Config, config: Config, anew: str) -> None:
+def _has_steps_left(folder: Path, before: Config, config: Config, anew: str) -> bool:
     """A run's settings stay a true record of it, so a flag that would do nothing is refused."""
-    changed = [name for name, value in vars(before).items() if getattr(config, name) != value]
-    free = ["data", "more_data", "images", "steps", *itertools.chain(*_MAY_CHANGE.values())]
-    for name in changed:
-        if name not in free:
-            _require_kept(folder, before, name, getattr(config, name))
-    finished = {}
+    free = {"data", "more_data", "images"}
+    ends = ""
     for stage, names in _MAY_CHANGE.items():
         done = steps_done(folder, stage)
         if done is None:  # in format 3, a parent's generator, or else an export
             done = int(stage == "transformer")
         if done and not (folder / f"{stage}.checkpoint.safetensors").exists():
             raise InputError(f"{folder}: has no checkpoint to resume; {anew}")
-        if done >= config.stages[stage]:
-            limit = "steps" if 0 < config.steps < getattr(config, names[0]) else names[0]
-            limit = f"{flags.flag(limit)} {getattr(config, limit)}"
-            finished[stage] = f"{folder}: its {stage} has taken {done} steps, and {limit} ends it"
-            if set(names) & set(changed):
-                raise InputError(f"{finished[stage]}; raise that to go on")
-    if "steps" in changed and len(finished) == len(_MAY_CHANGE):
-        raise InputError(f"{finished['transformer']}; raise that to go on")
+        limit = "steps" if 0 < config.steps < getattr(config, names[0]) else names[0]
+        if done < config.stages[stage]:
+            free |= {"steps", *names}
+        elif done:
+            ends += f"; its {stage} has reached {flags.flag(limit)} {getattr(config, limit)}"
+    _require_kept(folder, before, vars(config), vars(config).keys() - free, ends)
+    return "steps" in free
 
 
 def _describe(folder: Path, config: Config, dataset: Dataset, device: torch.device) -> None:
@@ -191,27 +189,21 @@ def _describe(folder: Path, config: Config, dataset: Dataset, device: torch.devi
         note(f"  {photo.name}: {words.join(words.split(photo.captions[0]))}")
     lengths = [len(words.split(caption)) for photo in train for caption in photo.captions]
     if long := sum(length > config.length for length in lengths):
-        fate = "cut" if 2 * long > len(lengths) else "left out of captioning"
-        note(f"{long} captions are longer than --length {config.length}, and are {fate}")
+        note(f"{long} captions are longer than --length {config.length}, and are cut or left out")
     if config.task != "t2i" and len(lengths) == len(train):
         note("no photo has two captions, so the model cannot learn to make its five differ")
 
 
 def report(run: Run, dataset: Dataset) -> None:
-    """What was learned, on 100 photos. A fine-tuned run stands beside its parent."""
+    """What was learned, on 100 photos."""
     held_out = evaluate.unseen(dataset["val"], run_folder.Seen(run.folder), limit=100)
     photos = held_out or evaluate.unseen(dataset["train"], run_folder.Seen(), limit=100)
-    columns = [evaluate.Column("after", [run])]
-    if run.config.init and Path(run.config.init, "config.json").exists():
-        parent = run_folder.load_run(run.config.init, str(run.device))
-        parent = evaluate.for_scoring(parent, run.config.data)
-        columns.insert(0, evaluate.Column("before", [parent]))
-    results = evaluate.evaluate(columns, photos)
+    results = evaluate.evaluate({"": [run]}, photos)
     kind = "held-out" if held_out else "training"
     print(printable(f"Saved {run.folder}. Its scores on {kind} photos:"))
     comparison.print_table(comparison.compare(results))
 
-    result = results[-1][1][0]
+    [result] = results[""]
     lines = ["", f"Look at {run.folder / 'figure.png'}, then try:"]
     is_installed = Path(sys.argv[0]).name.startswith("thousand-words")
     sample = "thousand-words-sample" if is_installed else "python sample.py"

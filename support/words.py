@@ -149,5 +149,5 @@ def _is_punctuation(token: str) -> bool:
     """pycocoevalcap's list for English, which spares such signs as % and §, and other scripts'."""
     first = token[0]
     if first <= "\u00ff" or "\u2000" <= first <= "\u206f":  # the two blocks that English draws on
-        return not token.strip(".-") or token in ",;:?!'`\"" or token in _OTHER_PUNCTUATION
+        return not token.strip(".-") or token in set(",;:?!'`\"") or token in _OTHER_PUNCTUATION
     return unicodedata.category(first).startswith("P") or token in _OTHER_PUNCTUATION

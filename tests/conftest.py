@@ -17,7 +17,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from extras import scenes
+from extras.scenes import Scene
 from support.networks import faster_rcnn_body
 
 ROOT = Path(__file__).parent.parent
@@ -66,13 +66,13 @@ def contents(folder="."):
     return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
 
 
-def dataset(name, numbers, split=None, captions=scenes.captions_of, draw=scenes.draw):
+def dataset(name, numbers, split=None, captions=None, draw=Scene.draw):
     """Add these scenes to a folder, as if they were photos."""
     Path(name).mkdir(exist_ok=True)
     with open(f"{name}/metadata.jsonl", "a") as file:
         for number in numbers:
-            draw(number).save(f"{name}/{number}.png")
-            row = {"file_name": f"{number}.png", "text": captions(number)}
+            draw(Scene(number)).save(f"{name}/{number}.png")
+            row = {"file_name": f"{number}.png", "text": captions or Scene(number).references()}
             print(json.dumps(row | ({"split": split} if split else {})), file=file)
     return name
 
@@ -131,7 +131,7 @@ def tiny_run(tmp_path_factory):
 
 @pytest.fixture
 def photo():
-    scenes.draw(0).save("photo.png")
+    Scene(0).draw().save("photo.png")
     return Path("photo.png")
 
 
@@ -141,8 +141,8 @@ def own_photos():
     Path("mine").mkdir()
     with open("mine/metadata.jsonl", "w") as file:
         for number in range(20):
-            scenes.draw(number).save(f"mine/{number}.jpg")
-            captions = [text.replace("circle", "moon") for text in scenes.captions_of(number) * 2]
+            Scene(number).draw().save(f"mine/{number}.jpg")
+            captions = [text.replace("circle", "moon") for text in Scene(number).references() * 2]
             row = {"file_name": f"{number}.jpg", "text": captions[: 1 + number % 7]}
             print(json.dumps(row), file=file)
     return Path("mine")

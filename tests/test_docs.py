@@ -14,7 +14,7 @@ import pytest
 from conftest import ROOT, TINY
 
 import sample
-from extras import scenes
+from extras.scenes import Scene
 
 PAGES = [ROOT / "README.md", ROOT / "pretrained" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 METHOD = ROOT / "docs" / "method.md"
@@ -43,12 +43,12 @@ def help_of(module, capsys, cli):
 @pytest.fixture
 def examples(cli, monkeypatch, no_report, quick_resnets):
     """The files that the docs speak of, with a tiny run in the shipped model's place."""
-    rows = [f"{number}.jpg,{text}" for number in range(8) for text in scenes.captions_of(number)]
+    rows = [f"{number}.jpg,{text}" for number in range(8) for text in Scene(number).references()]
     rows += [f"{number}.jpg,a daisy flower in the snow" for number in range(8)]
     for folder in map(Path, ("mine", "flickr8k", "flowers", "everyday", "coco", "coco40k")):
         folder.mkdir()
         for number in range(8):
-            scenes.draw(number).save(folder / f"{number}.jpg")
+            Scene(number).draw().save(folder / f"{number}.jpg")
         (folder / ("dataset_coco.json" if folder.name == "coco" else "captions.csv")).write_text(
             "\n".join(["image,caption", *rows])
         )

@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 
 import evaluate
 from data import Photo
-from extras import scenes
+from extras.scenes import Scene
 from run_folder import load_run
 
 pytestmark = pytest.mark.usefixtures("no_report", "quick_resnets")
@@ -77,13 +77,13 @@ def test_painters_of_two_sizes_meet_the_same_photos_at_the_larger(tiny_run):
     dataset("mine", range(3))
     photos = [Photo("", Path(f"mine/{n}.png"), ["a red circle"], "") for n in range(3)]
     run = tuned(load_run(tiny_run, "cpu"), task="t2i", data="mine")
-    columns = [evaluate.Column("", [tuned(run, picture_size=size)]) for size in (32, 128)]
+    columns = {str(size): [tuned(run, picture_size=size)] for size in (32, 128)}
 
     def copies(run, *_):
-        return [scenes.draw(n).resize((run.config.picture_size,) * 2) for n in range(3)]
+        return [Scene(n).draw().resize((run.config.picture_size,) * 2) for n in range(3)]
 
     with patch("evaluate.paint_photos", copies):
-        blurred, sharp = (seeds[0].overall for _, seeds in evaluate.evaluate(columns, photos))
+        blurred, sharp = (seeds[0].overall for seeds in evaluate.evaluate(columns, photos).values())
     assert sharp["fid_1"] == pytest.approx(0, abs=0.01) and blurred["fid_1"] > 1
     assert "fid_5" not in sharp  # these photos have one caption each
 
@@ -98,6 +98,7 @@ def test_paintings_are_scored_from_one_caption_and_five_on_at_least_two_photos(c
 def test_a_folder_of_finished_equal_seeds_is_one_column(cli, score):
     interrupted("train.task_at", 4, *QUICK, "--steps", 2, "--seed", 0, 1, "--out", "base")
     cli("evaluate", "--run", "base", fails="step 1 of 2")
+    assert score("base/1", "--out", "shown")  # its log has no line yet
     cli("train", "--resume", "--out", "base", "--device", "cpu")
     base, *seeds = score("base", "base/0", "base/1", "--steps", 1)
     scores = [seed["div1"] for seed in seeds]
@@ -114,7 +115,7 @@ def test_a_folder_of_finished_equal_seeds_is_one_column(cli, score):
 
 def test_two_datasets_with_the_same_file_names_stay_apart(cli, score, tiny_run):
     first = dataset("a", (101, 102))
-    second = dataset("b", (101, 102), draw=lambda number: scenes.draw(number + 2))
+    second = dataset("b", (101, 102), draw=lambda scene: Scene(scene.number + 2).draw())
     (record,) = score(tiny_run, "--data", first, second, "--out", "shown")
     assert record["images"] == 4 and "flawed" in record and "true_captions" not in record
     files = ["--captions", "shown/captions-1.jsonl", "--references", "shown/references.jsonl"]
@@ -132,20 +133,20 @@ def test_a_run_and_its_export_are_scored_on_the_same_photos(cli, score):
         assert {row["image"] for row in scored} == held_out
 
 
-def saved_again(number):
-    scenes.draw(number).save(jpeg := io.BytesIO(), "jpeg", quality=60)
+def saved_again(scene):
+    scene.draw().save(jpeg := io.BytesIO(), "jpeg", quality=60)
     return Image.open(jpeg)
 
 
-def shrunk(number):
-    return scenes.draw(number).resize((50, 40))
+def shrunk(scene):
+    return scene.draw().resize((50, 40))
 
 
 @pytest.fixture
 def trained(cli):
     """A run that has trained on scenes 100 to 102, whose captions follow a template."""
     for numbers, split in [(range(100, 103), "train"), ([103], "val"), ([104], "test")]:
-        dataset("mine", numbers, split, captions=lambda _: ["a photo of shapes"])
+        dataset("mine", numbers, split, captions=["a photo of shapes"])
     cli("train", *QUICK, "--data", "mine", "--out", "run")
     dataset("other", (200, 201))
 
@@ -153,18 +154,18 @@ def trained(cli):
 @pytest.mark.parametrize(
     ("draw", "captions", "scored"),
     [
-        (scenes.draw, ["new words"], 2),
+        (Scene.draw, ["new words"], 2),
         (saved_again, ["a photo of shapes"], 2),
         (shrunk, ["new words", "A photo of  shapes."], 2),
-        (lambda number: ImageOps.mirror(shrunk(number)), ["a photo of shapes"], 2),
-        (lambda number: scenes.draw(number + 10), ["a photo of shapes"], 5),
+        (lambda scene: ImageOps.mirror(shrunk(scene)), ["a photo of shapes"], 2),
+        (lambda scene: Scene(scene.number + 10).draw(), ["a photo of shapes"], 5),
     ],
     ids=["same bytes", "saved again", "resized and retyped", "mirrored", "only the same template"],
 )
 def test_a_photo_is_known_by_its_bytes_or_by_a_caption_and_a_thumbnail(
     score, trained, draw, captions, scored
 ):
-    dataset("other", range(100, 103), captions=lambda _: captions, draw=draw)
+    dataset("other", range(100, 103), captions=captions, draw=draw)
     (record,) = score("run", "--data", "other")
     assert (record["images"], record["trained_on"]) == (scored, 0)
 
@@ -175,7 +176,7 @@ def test_descendants_and_exports_keep_what_a_run_trained_on(cli, score, trained)
     cli("run_folder", "runs/more", "shared")
     for folder in ("run", "exported", "runs"):
         shutil.rmtree(folder)
-    dataset("other", [100], captions=lambda _: ["a photo of shapes"], draw=shrunk)
+    dataset("other", [100], captions=["a photo of shapes"], draw=shrunk)
     dataset("other", [300], draw=shrunk)
     assert score("shared", "--data", "other")[0]["images"] == 2
 
@@ -210,7 +211,7 @@ def test_captions_are_scored_against_the_references_of_their_own_photos(cli):
 
 def test_two_folders_meet_at_the_smaller_size_and_each_needs_two_pictures(cli):
     dataset("large", range(2))
-    dataset("small", range(2), draw=lambda number: scenes.draw(number).resize((32, 32)))
+    dataset("small", range(2), draw=lambda scene: scene.draw().resize((32, 32)))
     flags = ["metrics", "--fid", "large", "small", "--network", "random", "--json"]
     assert json.loads(cli(*flags).out) == {"fid": 0, "network": "FD-ResNet50 with random weights"}
     Path("small/0.png").write_text("nothing")

@@ -22,6 +22,7 @@ from extras import editing, scenes, siglip
 from extras.comparison import Result, compare, margin
 from extras.confidence import confidence_of
 from extras.muon import Muon, orthogonalise
+from extras.scenes import Scene
 from sample import Noise, load_run
 
 CPU = torch.device("cpu")
@@ -70,7 +71,7 @@ def test_stacked_muon_equals_matrix_by_matrix(monkeypatch):
 
 def test_siglip_equals_the_reference_on_the_same_weights(monkeypatch):
     transformers = pytest.importorskip("transformers")
-    monkeypatch.setattr(siglip, "VisionTransformer", partial(siglip.VisionTransformer, 24, 2, 2))
+    monkeypatch.setattr(siglip, "SigLIP", partial(siglip.SigLIP, 24, 2, 2))
     monkeypatch.setattr("support.devices.has_bfloat16", lambda _: False)
     sizes = {"hidden_size": 24, "intermediate_size": 96, "num_attention_heads": 2}
     config = transformers.SiglipVisionConfig(num_hidden_layers=2, **sizes)
@@ -84,33 +85,36 @@ def test_siglip_equals_the_reference_on_the_same_weights(monkeypatch):
     output = theirs(pixel_values=pixels / 127.5 - 1)
     cells = F.adaptive_avg_pool2d(output.last_hidden_state.mT.view(2, 24, 14, 14), 8).flatten(2).mT
     expected = torch.cat([output.pooler_output[:, None], cells], dim=1)
-    ours = siglip.SigLIP("siglip.safetensors", CPU).grid(pixels).float()
+    ours = siglip.load_siglip("siglip.safetensors", CPU).grid(pixels).float()
     assert_close(ours, expected, atol=2e-3, rtol=2e-3)
 
 
 def test_no_caption_tells_the_whole_scene_but_five_do_and_one_wrong_word_is_false():
     for number in range(50):
-        scene, captions = scenes.make_scene(number), scenes.captions_of(number)
+        scene, captions = Scene(number), Scene(number).references()
         assert len(set(captions)) == 5 and scene.objects_named(captions) == 3
         assert [scene.objects_named([text]) for text in captions] == [1] * 5
-    scene = scenes.Scene("black", {"top left": ("red", "circle"), "top right": ("blue", "square")})
+    scene.background = "black"
+    scene.objects = {"top left": ("red", "circle"), "top right": ("blue", "square")}
     true = "a black picture with a red circle at the top left"
     swaps = {"black": "white", "red": "blue", "circle": "square", "left": "right", "at": "at at"}
     assert scene.is_true(true) and not any(scene.is_true(true.replace(*x)) for x in swaps.items())
 
 
 def test_a_scene_is_shown_by_its_own_picture_and_by_no_other_nor_a_flood_or_noise():
-    checks = [scenes.make_scene(number).objects_shown for number in range(100)]
-    assert all(checks[number](scenes.draw(number).reduce(2)) == 1 for number in range(100))
+    checks = [Scene(number).objects_shown for number in range(100)]
+    assert all(checks[number](Scene(number).draw().reduce(2)) == 1 for number in range(100))
     # By chance: three places in four hold an object, and one in five of those has the colour.
-    assert fmean(checks[number](scenes.draw(number + 1)) for number in range(100)) < 0.25
-    shown = scenes.Scene("black", {"top left": ("red", "circle")}).objects_shown
+    assert fmean(checks[number](Scene(number + 1).draw()) for number in range(100)) < 0.25
+    scene = Scene(0)
+    scene.objects = {"top left": ("red", "circle")}
+    shown = scene.objects_shown
     assert shown(Image.new("RGB", (64, 64), "red")) == shown(speckled("RGB")) == 0
 
 
 def test_training_captions_are_true_and_drawn_independently_favouring_one_object_and_phrase():
-    drawn = {n: scenes.drawn_captions(n) for n in range(1000)}
-    assert all(scenes.make_scene(n).is_true(text) for n in drawn for text in drawn[n])
+    drawn = {n: Scene(n).drawn_captions() for n in range(1000)}
+    assert all(Scene(n).is_true(text) for n in drawn for text in drawn[n])
     is_first_phrase = [len(text.split()) == 7 for five in drawn.values() for text in five]
     assert fmean(is_first_phrase) == pytest.approx(0.6, abs=0.03)
     # Two draws agree in the object with chance .16 + .09 + .09, and in the phrase .36 + 4 * .01.
@@ -150,7 +154,7 @@ def painter(monkeypatch):
 
 
 def test_the_boxs_cells_are_masked_and_a_close_up_gets_twice_the_guidance(run, painter):
-    photo = scenes.draw(0).resize((150, 90))
+    photo = Scene(0).draw().resize((150, 90))
     whole = (0.0, (0.3, 0.5, 0.6, 1), (0, 0, 150, 90), np.s_[4:, 2:5], 1.5)
     close = (0.7, (0.25, 0.5, 0.5, 1), (29, 35, 84, 90), np.s_[1:, 1:7], 3.0)  # a rim of 3/14 of it
     for close_up, box, crop, masked, guidance in (whole, close):
@@ -182,14 +186,14 @@ def test_confidence_of_a_case_worked_by_hand(run):
     run.transformer.predict_words = lambda *_: p.log()
     run.counts.zero_()
     run.counts[[red, blue, other]] = torch.tensor([9, 0, 91])  # 1/10 and 1/100: weights 1 and 4
-    features, captions = run.read(scenes.draw(0)), ["red", "blue", "red blue", "zebra"]
+    features, captions = run.read(Scene(0).draw()), ["red", "blue", "red blue", "zebra"]
     assert confidence_of(run, features, [captions]) == [[1, 0.4, (1 + 4 * 0.4) / 5, 0]]
 
 
 def interval(first, second):
     """Of the difference between two methods, given each of their seeds' score on each photo."""
-    rows = [("", [Result(list(x), {"div2": list(x)}) for x in seeds]) for seeds in (first, second)]
-    return compare(rows)[1]["differences"]["div2"]["interval"]
+    results = ([Result(list(x), {"div2": list(x)}) for x in seeds] for seeds in (first, second))
+    return compare(dict(zip("ab", results, strict=True)))[1]["differences"]["div2"]["interval"]
 
 
 def test_the_interval_is_paired_so_a_steady_gain_shows_among_very_different_photos():

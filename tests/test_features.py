@@ -15,7 +15,7 @@ from torchvision.transforms.functional import normalize
 
 from config import Config
 from data import load_dataset, view_of
-from extras import scenes
+from extras.scenes import Scene
 from features import Codebook, ResNet, cell_pixels, extract, kmeans, nearest, sample_cells
 from support.files import InputError
 from support.photos import open_photo
@@ -113,9 +113,9 @@ def test_the_cache_is_reused_but_never_for_another_photo_or_setting(split, codeb
     assert not is_cached(photo_size=128) and not is_cached(picture_size=64)
     assert not is_cached(views=2) and not is_cached(seen_cells=4)
     assert not is_cached(replace(codebook, centroids=codebook.centroids.flip(0)))
-    scenes.draw(9).save(split[0].path)
+    Scene(9).draw().save(split[0].path)
     assert not is_cached()
-    scenes.draw(0).save(split[0].path)
+    Scene(0).draw().save(split[0].path)
     assert is_cached()
     torch.save(torchvision.models.resnet18().state_dict(), "own.pth")
     assert not is_cached()
@@ -128,6 +128,8 @@ def test_an_unreadable_photo_is_named_and_the_others_keep_their_features(split, 
     readable, cached = extract([split[0], broken, split[2]], SMALL, codebook, CPU)
     assert readable == split[::2] and "broken.png" in capsys.readouterr().err
     assert_close(cached["features"], whole[::2])
-    assert extract([broken], SMALL, codebook, CPU)[0] == []
+    for _ in ("computed", "cached"):
+        assert extract([broken], SMALL, codebook, CPU)[0] == []
+        assert "broken.png" in capsys.readouterr().err
     with pytest.raises(InputError, match="no readable photo"):
         sample_cells([broken], 1, SMALL, CPU)

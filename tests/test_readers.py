@@ -88,6 +88,7 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(form):
         ("image,description,caption\na.jpg,one,two", ["two"]),
         (lines({"image": "a.jpg", "text1": "one", "text2": None, "text3": "3"}), ["one", "3"]),
         (table('a.jpg,"a dog,\nwet, and 2, tired"'), ["a dog, wet, and 2, tired"]),
+        (table('a.jpg,"a crowd\nof 1,000"', 'a.jpg,"no.\n7"'), ["a crowd of 1,000", "no. 7"]),
         (table("a.jpg,a red, white flag", "a.jpg,1,000 dogs"), ["a red, white flag", "1,000 dogs"]),
         ("image,caption,\na.jpg,a dog, wet,", ["a dog, wet"]),
         ('image\ttext\na.jpg\t"Stop" it says\na.jpg\t"a box', ['"Stop" it says', '"a box']),
@@ -321,7 +322,7 @@ def test_coco_is_read_without_opening_its_other_annotations(depth):
 def test_a_test_split_without_captions_is_passed_over_as_in_vizwiz(secret, capsys):
     texts = {"train": coco("a.jpg", "one"), "val": coco("b.jpg", "two"), "test": secret}
     put({f"annotations/{split}.json": text for split, text in texts.items()})
-    put({}, "train/a.jpg val/b.jpg test/t.jpg")
+    put({}, "train/a.jpg val/b.jpg test/t.jpg test/train.jpg")  # a photo may show a train
     assert found() == ["train/a.jpg train one", "val/b.jpg val two"]
     assert "test.json" in capsys.readouterr().err
 

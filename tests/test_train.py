@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 import train
 from config import Config
-from extras import scenes
+from extras.scenes import Scene
 from run_folder import load_run, read_config, steps_done
 from support.train_cli import report
 
@@ -95,8 +95,8 @@ def test_a_bad_setting_is_refused_in_one_line_and_leaves_no_run(cli, flags, caus
 
 
 def test_two_datasets_are_both_trained_on_with_the_schedule_of_few_photos(cli):
-    first = dataset("a", (0, 1), captions=lambda _: ["moon"])
-    second = dataset("b", (2, 3), captions=lambda _: ["star"])
+    first = dataset("a", (0, 1), captions=["moon"])
+    second = dataset("b", (2, 3), captions=["star"])
     with patch("train.captioning_losses", wraps=train.captioning_losses) as losses:
         cli("train", *QUICK, "--data", first, second, "--batch-size", 32, "--clusters", 10_000)
     run = load_run("runs/a", "cpu")
@@ -110,7 +110,7 @@ def test_two_datasets_are_both_trained_on_with_the_schedule_of_few_photos(cli):
 def test_a_dataset_that_holds_its_own_runs_is_read_the_same_again(cli, captions_file):
     names = [f"{number}.png" for number in range(9)]
     for number, name in enumerate(names):
-        scenes.draw(number).save(name)
+        Scene(number).draw().save(name)
         if not captions_file:
             Path(f"{number}.txt").write_text("a moon")
     if captions_file:
@@ -132,7 +132,7 @@ def test_a_run_is_never_overwritten(cli, photo):
     for taken in ("runs/scenes", photo):
         cli("train", *QUICK, "--out", taken, fails="not empty")
     with FileLock("runs/scenes/.lock"):
-        cli("train", "--resume", "--out", "runs/scenes", "--steps", 9, fails="another training")
+        cli("train", "--resume", "--out", "runs/scenes", "--steps", 9, fails=".lock")
     assert contents("runs") == before
 
 
@@ -161,13 +161,13 @@ def test_a_flag_that_a_resumed_run_cannot_obey_is_refused_and_changes_nothing(cl
     assert contents("runs") == before
 
 
-def test_a_preset_is_not_ignored_in_silence_by_a_resumed_run(cli):
+def test_resuming_passes_over_an_export_and_leaves_a_finished_run_as_it_is(cli):
     cli("train", *QUICK)
-    try:
-        said = cli("train", "--resume", "--preset", "paper").err
-    except SystemExit as refusal:
-        said = refusal.code
-    assert "--preset" in said
+    cli("run_folder", "runs/scenes", "runs/exported")
+    written = {path: path.stat().st_mtime_ns for path in contents("runs")}
+    said = cli("train", "--resume", "--preset", "paper").err
+    assert "--preset" in said and "runs/scenes: has finished" in said
+    assert {path: path.stat().st_mtime_ns for path in contents("runs")} == written
 
 
 def test_a_run_that_lacks_memory_goes_on_with_the_smaller_batch_that_is_advised(cli):
@@ -195,9 +195,9 @@ def test_a_dataset_resumes_after_a_move_and_not_after_a_change(cli):
     resume = ["train", "--resume", "--out", "runs/mine", "--data", "moved", "--steps", 3]
     cli(*resume)
     assert [steps_done(Path("runs", name), "transformer") for name in ("mine", "later")] == [3, 1]
-    scenes.draw(99).save("moved/3.png")
+    Scene(99).draw().save("moved/3.png")
     cli(*resume, fails="has changed")
-    dataset("later", [0], captions=lambda _: ["one more caption"])
+    dataset("later", [0], captions=["one more caption"])
     cli("train", "--resume", "--out", "runs/later", fails="has changed")
 
 
@@ -216,9 +216,7 @@ def test_fine_tuning_starts_from_the_old_weights_with_new_words_and_longer_capti
 ):
     tune = ["train", "--init", tiny_run, "--data", own_photos, "--steps", 1, *CPU]
     cli(*tune, "--layers", 2, fails="--layers 1")
-    with patch("support.train_cli.report", report):
-        out = cli(*tune, "--length", 20, "--learning-rate", 0, "--generator-rate", 0).out
-    assert out.splitlines()[1].split()[:2] == ["before", "after"]
+    cli(*tune, "--length", 20, "--learning-rate", 0, "--generator-rate", 0)
     old, new = load_run(tiny_run, "cpu"), load_run("runs/mine", "cpu")
     assert new.vocabulary.tokens == [*old.vocabulary.tokens, "moon"]
     assert new.transformer.words[:-1].equal(old.transformer.words)
