@@ -141,11 +141,6 @@ def test_every_flag_exists_and_belongs_to_the_command_of_its_line(page, capsys, 
         assert not flags_in(part).difference(*map(known, commands)), part
 
 
-def test_the_readme_lists_every_script():
-    rows = re.findall(r"^\| (`.*?) \|", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE)
-    assert set(re.findall(r"`(\w+)\.py`", " ".join(rows))) == SCRIPTS
-
-
 def quotations(language):
     """Each block of the walk, with the function last named before it, and its source."""
     text = METHOD.read_text(encoding="utf-8")

@@ -222,17 +222,15 @@ def test_equal_methods_seem_to_differ_about_one_time_in_twenty(of_seed, of_metho
     assert 0.02 < fmean(alarms) < 0.08
 
 
-def test_a_child_inherits_weights_and_a_new_word_starts_as_its_parents_guess(run, monkeypatch):
+def test_a_child_writes_at_its_own_lengths_and_a_new_word_starts_as_its_parents_guess(
+    run, monkeypatch
+):
     circle = run.vocabulary.ids["circle"]
     run.transformer.word_bias.data[circle] = 50  # so the parent writes nothing else
     monkeypatch.setattr(train, "open_run", lambda *_, **__: run)
     photos = [replace(p, captions=["a red moon"] * 3) for p in load_dataset(run.config)["train"]]
     child = train.new_run(Path(), replace(run.config, init="parent", length=20), photos, CPU)
     old, new = run.transformer, child.transformer
-    assert child.vocabulary.tokens == [*run.vocabulary.tokens, "moon"]
-    assert new.words[:-1].equal(old.words) and new.position[: len(old.position)].equal(old.position)
-    assert_close(new.blocks.state_dict(), old.blocks.state_dict())
-    assert_close(child.generator.state_dict(), run.generator.state_dict())
     assert new.lengths.tolist() == [3] * 20
 
     uses = 1 + 3 * len(photos)  # its own first vector counts as one

@@ -248,6 +248,11 @@ def test_feature_dropout_drops_the_same_channels_in_every_cell_and_only_in_train
     assert in_training.float().mean() == pytest.approx(0.25, abs=0.04)
 
 
+def test_a_blocks_dropout_keeps_the_mean_and_acts_only_in_training():
+    block, x = Block(replace(CONFIG, dropout=0.2)), torch.ones(2, 99, WIDTH)
+    assert block.dropout(x).unique().tolist() == [0, 1.25] and block.eval().dropout(x).equal(x)
+
+
 def test_standardised_features_have_mean_0_and_like_deviations_and_a_dead_one_stays_0():
     features = 50 + torch.randn(400, 3) * torch.tensor([2.0, 6.0, 0.0])
     standardise = Standardise(3)

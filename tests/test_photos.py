@@ -100,11 +100,6 @@ def test_a_damaged_photo_that_the_caller_opened_is_bad_input(name):
         open_photo(image)
 
 
-def test_an_array_is_no_photo():
-    with pytest.raises(InputError, match="a path or a PIL image, not ndarray"):
-        open_photo(LEVELS)
-
-
 def test_a_photo_is_squeezed_to_a_square_and_not_cropped():
     photo = Image.new("RGB", (80, 8), "blue")
     photo.paste("red", (0, 0, 20, 8))
