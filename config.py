@@ -233,6 +233,8 @@ PRESETS = {
         picture_size=128,
         gan_steps=6000,
         gan_warmup=0.01,
+        caption_steps=16,
+        caption_temperature=1.5,  # the coolest that reaches a Div-2 of about 56
         guidance=1.0,
     ),
     "gpu": _GPU,

@@ -25,13 +25,13 @@ _FIGURES = {  # each is rows of commands
         [f"{_FLOWERS} '{kind}'" for kind in _KINDS],
         [f"{_FLOWERS} {shlex.join(_FIVE[:count])} --n 2" for count in (1, 5)],
     ],
-    "coffee": [["sample.py --image cache/four/coffee.png"]],
+    "cat": [["sample.py --image cache/four/cat.png"]],
     "captions": [["sample.py --image cache/four"]],
     "paintings": [[f"sample.py --text '{prompt}' --n 8"] for prompt in _PROMPTS],
     "edits": [[f"{_FLOWERS} 'an oxeye daisy'", f"{_FLOWERS} {_EDIT}"]],
     "experiment": [["evaluate.py --run runs/baseline runs/scenes --plain --limit 2"]],
     "tokens": [["sample.py --trace --edit cache/four/coffee.png"]],
-    "caption-trace": [["sample.py --trace --image cache/four/coffee.png --n 2"]],
+    "caption-trace": [["sample.py --trace --image cache/four/cat.png --n 2 --steps 8"]],
     "painting-trace": [[f"sample.py --trace --run runs/scenes --text {_SCENE}"]],
 }
 

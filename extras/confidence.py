@@ -7,7 +7,7 @@ from config import MASK, SPECIAL
 from data import pad
 from run_folder import Run
 
-LOST = 0.23  # most charts and drawings have no caption above this, and 97% of photos have one
+LOST = 0.23  # most charts and drawings have no caption above this, and 99% of photos have one
 
 
 @torch.inference_mode()
