@@ -42,8 +42,10 @@ def run_command(description: str | None) -> None:
     flags.add_decoding(parser, nargs="+")
     args = parser.parse_args()
 
-    folders = args.run or [SHIPPED]
-    methods = {str(folder): _seeds(folder, args.device) for folder in map(find_run, folders)}
+    methods: _Columns = {}
+    for number, folder in enumerate(map(find_run, args.run or [SHIPPED]), 1):
+        name = f"{folder} ({number})" if str(folder) in methods else str(folder)
+        methods[name] = _seeds(folder, args.device)
     runs = list(itertools.chain(*methods.values()))
     source = _source(runs[0].config, args)
     columns = _columns(methods, source, args)

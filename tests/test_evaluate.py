@@ -184,6 +184,7 @@ def test_descendants_and_exports_keep_what_a_run_trained_on(cli, score, trained)
 def test_what_any_of_the_runs_has_seen_is_left_out_for_all(cli, score, trained, tiny_run):
     dataset("other", (100, 0))  # the tiny run trained on scene 0
     assert [record["images"] for record in score(tiny_run, "run", "--data", "other")] == [2, 2]
+    assert score("run", "run")[1]["differences"]["div1"]["value"] == 0
     assert "left out 1 " in cli("evaluate", "--run", "run", "--data", "other").err
     cli("evaluate", "--run", "run", "--data", dataset("seen", [100]), fails="no photo that is new")
 
