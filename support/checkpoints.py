@@ -125,4 +125,4 @@ class Checkpoint:
 
 def step_seed(seed: int, step: int) -> int:
     """Seeded by its number, a step does the same whether or not the run was interrupted."""
-    return (seed + 1) * 1_000_003 + step * WORLD_SIZE + RANK  # a prime above any number of steps
+    return (seed * WORLD_SIZE + RANK + 1) * 1_000_003 + step  # a prime above any number of steps

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from email.message import Message
+from itertools import pairwise
 from pathlib import Path
 from unittest.mock import Mock, patch
 
@@ -18,7 +19,7 @@ from conftest import QUICK, ROOT, contents
 from PIL import Image, ImageColor
 
 from support import devices, figures, files, networks
-from support.checkpoints import Checkpoint
+from support.checkpoints import Checkpoint, step_seed
 from support.files import InputError
 
 pytestmark = pytest.mark.usefixtures("quick_resnets")
@@ -64,6 +65,15 @@ def test_an_output_that_gets_nothing_leaves_the_earlier_file_in_its_place():
     with pytest.raises(KeyboardInterrupt), files.output(Path("ours")):
         raise KeyboardInterrupt
     assert contents() == {Path("ours"): b"earlier"}
+
+
+def test_no_two_seeds_or_processes_share_a_step_of_the_papers_schedule(monkeypatch):
+    monkeypatch.setattr("support.checkpoints.WORLD_SIZE", 8)
+    spans = []
+    for rank in range(8):
+        monkeypatch.setattr("support.checkpoints.RANK", rank)
+        spans += [(step_seed(seed, 1), step_seed(seed, 200_000)) for seed in range(3)]
+    assert all(last < first for (_, last), (first, _) in pairwise(sorted(spans)))
 
 
 def test_a_checkpoint_restores_its_step_and_the_weights_that_a_kill_kept_from_being_written():
