@@ -261,10 +261,25 @@ def caption_all(
     """The same for a batch of photos' features, (B, 64, F)."""
     if n < 1:
         raise InputError(f"a photo gets at least one caption, not {n}")
+    # The paper's model predicts its padding. Ours is given a length, so it tries three.
+    lengths = run.transformer.lengths.tolist()
+    captions = _caption_at(lengths[:3], run, features, n, given, seed)
+    if run.config.plain or not lengths[3:] or any("[MASK]" in text for text in given):
+        return captions
+    for photo, texts in zip(features.split(1), captions, strict=True):
+        for i in range(n):
+            if texts[i] in texts[:i]:  # all three lengths gave a repeat, so it tries the next three
+                history = [*given, *texts[:i]]
+                texts[i] = _caption_at(lengths[3:6], run, photo, 1, history, seed)[0][0]
+    return captions
+
+
+def _caption_at(
+    lengths: list[int], run: Run, features: Tensor, n: int, given: Sequence[str], seed: int
+) -> list[list[str]]:
     templates = [text for text in given if "[MASK]" in text]
     whole = [run.vocabulary.encode(text) for text in given if text not in templates]
-    # The paper's model predicts its padding. Ours is given a length, so it tries three.
-    candidates = [[MASK] * length for length in run.transformer.lengths[:3].tolist()]
+    candidates = [[MASK] * length for length in lengths]
     starts = [[words.encode_masks(text, run.vocabulary)] for text in templates] or [candidates] * n
     length = min(run.config.length, max(map(len, chain(whole, *starts))))
     masks = torch.stack([pad(start, length) for start in starts]).to(run.device)

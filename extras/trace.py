@@ -42,7 +42,7 @@ def of_captions(
 ) -> Image.Image:
     """Each caption's passes, the words that its history lowered, and where each word looks."""
     with _recorded(run.transformer, "predict_words") as seen, _recorded(sample, "likeliest") as won:
-        sample.caption_all(run, grid, n, given, seed)
+        [captions] = sample.caption_all(run, grid, n, given, seed)
     # A quarter is hidden at 3 x 3 places. In pixels, since every feature tells of the whole photo.
     photo = photos.open_photo(path).resize((256, 256))
     mean_colour = photo.reduce(256).resize((128, 128))
@@ -54,11 +54,15 @@ def of_captions(
     tokens = [*run.vocabulary.tokens, "_"]  # MASK is -1
     steps = run.config.caption_steps
     panels = []
-    for index, (candidates, *_, chosen) in enumerate(won):
+    rewritten = iter(range(len(captions), len(won)))  # repeats are written again, after the rest
+    for number, (*_, chosen) in enumerate(won[: len(captions)]):
+        is_repeat = run.vocabulary.decode(chosen[0].tolist()) in captions[:number]
+        index = next(rewritten, number) if is_repeat else number
+        candidates, *_, chosen = won[index]
         row = candidates.tolist().index(chosen[0].tolist())
         first, *later = (text[row] for _, text, _ in seen[index * steps :][:steps])  # each (N, L)
         caption = chosen[0][chosen[0] != PAD]
-        lines = [f"{path}, caption {index + 1}"]
+        lines = [f"{path}, caption {number + 1}"]
         for step, ids in enumerate([*(text[-1] for text in later), caption], 1):
             lines.append(f"step {step}: " + " ".join(tokens[i] for i in ids if i != PAD))
         if len(first) > 1:  # unlikelihood at work

@@ -139,12 +139,12 @@ def test_masks_are_filled_and_the_users_words_stay_as_typed():
     assert model.shown[0] == [[7, 8, PAD, PAD], [11, M, UNK, M]]
 
 
-@pytest.mark.parametrize(("plain", "lengths"), [(False, [7, 6, 8]), (True, [7, 7, 7])])
+@pytest.mark.parametrize(("plain", "lengths"), [(False, [7, 6, 8, 5, 4]), (True, [7] * 5)])
 def test_the_best_mean_log_p_wins_unless_it_is_a_repeat_which_the_paper_allows(plain, lengths):
     """Only the seventh word raises the mean. By the sum, the shortest would win."""
-    model = Script([3] * 8, [2, 2, 2, 2, 2, 2, 2.5, 1], lengths=[8, 7, 6, 5])
+    model = Script([3] * 8, [2, 2, 2, 2, 2, 2, 2.5, 1], lengths=[8, 7, 6, 5, 4])
     write = partial(model.write, plain=plain, caption_temperature=0.0)
-    assert [len(text.split()) for text in write(3)] == lengths
+    assert [len(text.split()) for text in write(5)] == lengths
     assert len(write(given=["a " * 7])[0].split()) == lengths[1]
 
 
