@@ -255,28 +255,35 @@ def caption(
     return caption_all(run, run.read(photos.open_photo(image)), n, given, seed)[0]
 
 
+# The paper's model predicts its padding. Ours is given a length, so it tries several.
+_LENGTH_CANDIDATES = 3  # each costs a row of every pass, and six did no better
+
+
 def caption_all(
     run: Run, features: Tensor, n: int = CAPTIONS, given: Sequence[str] = (), seed: int = 0
 ) -> list[list[str]]:
     """The same for a batch of photos' features, (B, 64, F)."""
     if n < 1:
         raise InputError(f"a photo gets at least one caption, not {n}")
-    # The paper's model predicts its padding. Ours is given a length, so it tries three.
     lengths = run.transformer.lengths.tolist()
-    captions = _caption_at(lengths[:3], run, features, n, given, seed)
-    if run.config.plain or not lengths[3:] or any("[MASK]" in text for text in given):
+    best_lengths = lengths[:_LENGTH_CANDIDATES]
+    next_lengths = lengths[_LENGTH_CANDIDATES : 2 * _LENGTH_CANDIDATES]
+    captions = _caption_at(best_lengths, run, features, n, given, seed)
+    has_templates = any("[MASK]" in text for text in given)
+    if run.config.plain or has_templates or not next_lengths:
         return captions
     for photo, texts in zip(features.split(1), captions, strict=True):
         for i in range(n):
-            if texts[i] in texts[:i]:  # all three lengths gave a repeat, so it tries the next three
+            if texts[i] in texts[:i]:  # not in the paper: a repeat is written again
                 history = [*given, *texts[:i]]
-                texts[i] = _caption_at(lengths[3:6], run, photo, 1, history, seed)[0][0]
+                texts[i] = _caption_at(next_lengths, run, photo, 1, history, seed)[0][0]
     return captions
 
 
 def _caption_at(
     lengths: list[int], run: Run, features: Tensor, n: int, given: Sequence[str], seed: int
 ) -> list[list[str]]:
+    """Text -> masks of these lengths -> `write_captions` -> text."""
     templates = [text for text in given if "[MASK]" in text]
     whole = [run.vocabulary.encode(text) for text in given if text not in templates]
     candidates = [[MASK] * length for length in lengths]
